@@ -1,0 +1,45 @@
+"""ModelScope's registry and pipeline API, on ONNX Runtime."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from modelyard.errors import ModelyardError, ModelyardWarning
+from modelyard.tasks import OutputKeys, Tasks
+
+if TYPE_CHECKING:
+    from modelyard.models import Model
+    from modelyard.pipelines import Pipeline, build_pipeline, pipeline
+    from modelyard.preprocessors import Preprocessor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Model",
+    "ModelyardError",
+    "ModelyardWarning",
+    "OutputKeys",
+    "Pipeline",
+    "Preprocessor",
+    "Tasks",
+    "build_pipeline",
+    "pipeline",
+]
+
+# Imported on first use, so that `import modelyard` costs a few milliseconds.
+_HOMES = {
+    "Model": "models",
+    "Pipeline": "pipelines",
+    "Preprocessor": "preprocessors",
+    "build_pipeline": "pipelines",
+    "pipeline": "pipelines",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'modelyard' has no attribute {name!r}")
+    return getattr(import_module(f"modelyard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,79 @@
+"""Every error that a user can cause, and the helpers that word them."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class ModelyardError(Exception):
+    """The base of modelyard's errors. When one item of many failed, `index` is its position."""
+
+    index: int | None = None
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return message if self.index is None else f"Input {self.index}: {message}"
+
+
+class ConfigError(ModelyardError, ValueError):
+    """A config file, an argument or an option is wrong."""
+
+
+class InputError(ModelyardError, ValueError):
+    """An input cannot be processed."""
+
+
+class RegistryError(ModelyardError, LookupError):
+    """A name is not registered, or is registered twice."""
+
+
+class HubError(ModelyardError):
+    """A model's files cannot be found or downloaded."""
+
+
+class ModelError(ModelyardError):
+    """A model's files are damaged or unsupported, or the model failed while it ran."""
+
+
+class DeviceError(ModelyardError):
+    """A device is missing, or cannot run what was asked of it."""
+
+
+class StorageError(ModelyardError):
+    """Files cannot be written."""
+
+
+class PipelineError(ModelyardError):
+    """A pipeline cannot be used as it is, or one of its hooks failed."""
+
+
+class MissingExtraError(ModelyardError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class ModelyardWarning(UserWarning):
+    """Something did not go as asked, and the work went on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ModelyardWarning, stacklevel=2)
+
+
+def suggest(name: object, names: Iterable[str]) -> str:
+    """A sentence that offers the valid names nearest to `name`, or all of them when none is near."""
+    valid = sorted(set(names))
+    if near := difflib.get_close_matches(str(name).lower(), valid, n=3):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    return f"Choose from: {', '.join(valid)}." if valid else "There are none."
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import a module that comes with an extra, or say in one line what to install."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in a clone of modelyard.'
+        ) from error

@@ -1,0 +1,138 @@
+"""A two-level table of classes, and construction from a config. The signatures are ModelScope's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar, overload
+
+from modelyard.errors import ConfigError, RegistryError, suggest
+from modelyard.registry.plugins import load_builtins, load_plugins
+
+DEFAULT_GROUP = "default"
+
+_Class = TypeVar("_Class", bound=Callable[..., Any])
+
+
+class Entry(NamedTuple):
+    group: str
+    name: str
+    owner: str  # the class's dotted path
+
+
+class Registry:
+    """Classes by group, then by name. Pipelines and models group by task, and preprocessors by field.
+
+    `builtins` names a package whose modules fill this registry. They, and installed plugins, are imported at the
+    first lookup.
+    """
+
+    def __init__(self, name: str, *, builtins: str | None = None) -> None:
+        self.name = name
+        self._builtins = builtins
+        self._groups: dict[str, dict[str, Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"Registry({self.name!r})"
+
+    @overload
+    def register_module(
+        self, group_key: str = ..., module_name: str | None = ..., module_cls: None = ..., force: bool = ...
+    ) -> Callable[[_Class], _Class]: ...
+
+    @overload
+    def register_module(
+        self, group_key: str = ..., module_name: str | None = ..., *, module_cls: _Class, force: bool = ...
+    ) -> _Class: ...
+
+    @overload
+    def register_module(
+        self, group_key: str, module_name: str | None, module_cls: _Class, force: bool = ...
+    ) -> _Class: ...
+
+    def register_module(
+        self,
+        group_key: str = DEFAULT_GROUP,
+        module_name: str | None = None,
+        module_cls: Callable[..., Any] | None = None,
+        force: bool = False,
+    ) -> Any:
+        """Register a class, as a decorator or by passing `module_cls`. The name defaults to the class's own.
+
+        A name that is taken is refused, unless `force` is set.
+        """
+        if not isinstance(group_key, str) or not isinstance(module_name, str | None):
+            raise RegistryError('A group and a name are strings: write @REGISTRY.register_module("task", "name").')
+
+        def register(cls: _Class) -> _Class:
+            if self._builtins and not cls.__module__.startswith(f"{self._builtins}."):
+                load_builtins(self._builtins)  # so that a clash is always blamed on the newcomer
+            name = module_name or cls.__name__
+            group = self._groups.setdefault(group_key, {})
+            if not force and group.get(name, cls) is not cls:
+                raise RegistryError(
+                    f"{_path(cls)} cannot take the name {name!r} in {self.name}/{group_key}: "
+                    f"{_path(group[name])} has it. Choose another name, or pass force=True to replace it."
+                )
+            group[name] = cls
+            return cls
+
+        return register if module_cls is None else register(module_cls)
+
+    @property
+    def modules(self) -> Mapping[str, Mapping[str, Any]]:
+        """Every class, by group and then by name."""
+        if self._builtins:
+            load_builtins(self._builtins)
+            load_plugins()
+        return self._groups
+
+    def get(self, module_key: str, group_key: str = DEFAULT_GROUP) -> Any:
+        """The class of that name, or None."""
+        return self.modules.get(group_key, {}).get(module_key)
+
+    def require(self, module_key: str, group_key: str = DEFAULT_GROUP) -> Any:
+        """The class of that name. A miss raises an error that lists the nearest names."""
+        if (cls := self.get(module_key, group_key)) is not None:
+            return cls
+        message = f"{module_key!r} is not registered in {self.name}/{group_key}. "
+        message += suggest(module_key, self.modules.get(group_key, {}))
+        if elsewhere := [group for group, names in self.modules.items() if module_key in names]:
+            message += f" That name is registered for {', '.join(elsewhere)}."
+        raise RegistryError(message)
+
+    def entries(self) -> list[Entry]:
+        """What is registered, and by whom."""
+        return sorted(
+            Entry(group, name, _path(cls)) for group, names in self.modules.items() for name, cls in names.items()
+        )
+
+
+def build_from_cfg(
+    cfg: Mapping[str, Any],
+    registry: Registry,
+    group_key: str = DEFAULT_GROUP,
+    default_args: Mapping[str, Any] | None = None,
+) -> Any:
+    """Construct `cfg["type"]`, a registered name or a class. The other keys are arguments, over `default_args`."""
+    if not isinstance(cfg, Mapping):
+        raise ConfigError(f"A config is a mapping with a 'type', not {type(cfg).__name__}.")
+    arguments = {**(default_args or {}), **cfg}
+    kind = arguments.pop("type", None)
+    cls = registry.require(kind, group_key) if isinstance(kind, str) else kind
+    if not callable(cls):
+        raise ConfigError(f"'type' must be a name in {registry.name}, or a class; it is {kind!r}.")
+
+    signature = inspect.signature(cls)
+    try:
+        signature.bind_partial(**arguments)
+    except TypeError:
+        key = next(key for key in arguments if key not in signature.parameters)
+        raise ConfigError(f"{_path(cls)} has no argument {key!r}. {suggest(key, signature.parameters)}") from None
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ConfigError(f"Cannot build {_path(cls)}: {error}.") from None
+    return cls(**arguments)
+
+
+def _path(cls: Any) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

@@ -1,0 +1,39 @@
+"""The names of tasks and of result keys, and what each built-in task promises."""
+
+from typing import Final, NamedTuple
+
+
+class Tasks:
+    """Names of the built-in tasks. Any other string names a task of your own."""
+
+    text_generation: Final = "text-generation"
+
+
+class OutputKeys:
+    """Keys of the built-in tasks' results."""
+
+    TEXT: Final = "text"
+    DELTA: Final = "delta"
+    TOKEN_IDS: Final = "token_ids"
+    FINISH_REASON: Final = "finish_reason"
+    USAGE: Final = "usage"
+    TRUNCATED: Final = "truncated"
+    SEQUENCES: Final = "sequences"
+
+
+class TaskSpec(NamedTuple):
+    field: str  # the group of its preprocessors
+    result_keys: tuple[str, ...]
+    default_model: str | None
+
+
+_GENERATED = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, OutputKeys.USAGE)
+
+SPECS: Final = {
+    Tasks.text_generation: TaskSpec("nlp", _GENERATED, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+}
+
+
+def spec_of(task: str | None) -> TaskSpec:
+    """What a task promises. A plugin's task promises nothing here."""
+    return SPECS.get(task or "", TaskSpec("default", (), None))
