@@ -2,17 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 
 class Repository(ABC):
     """A model's files: what there is, and a local folder that holds those that have been fetched."""
 
     source: str
-    """The name that opens it again: a hub id, a `modelscope://` id, or an absolute path."""
+    """The name that opens it again: a Hugging Face id, an `hf://` or `modelscope://` id, or an absolute path."""
 
     revision: str | None
-    """What opens this very version again: the commit, where the hub tells it. None for a folder."""
+    """What opens this very version again: the commit, or on ModelScope the branch or tag. None for a folder."""
 
     folder: Path
     files: frozenset[str]
@@ -21,3 +21,9 @@ class Repository(ABC):
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> None:
         """Make these files present in `folder`. Names that are not in `files` are passed over."""
+
+
+def stays_inside(name: str) -> bool:
+    """Whether `folder / name` lies below `folder`, on every platform."""
+    path = PureWindowsPath(name)  # which splits at both kinds of slash, and knows drives
+    return bool(path.parts) and not path.anchor and ".." not in path.parts

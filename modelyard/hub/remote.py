@@ -1,0 +1,96 @@
+"""What the hubs share: parallel downloads, the notes kept beside them, and the wording of failures."""
+
+import errno
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from modelyard.errors import HubError, ModelyardError, StorageError
+from modelyard.hub.local import list_files
+from modelyard.hub.repository import Repository
+
+CHECK_TIMEOUT = 3.0  # seconds that a cached model waits to hear whether it is up to date
+PARALLEL_DOWNLOADS = 8
+_STORAGE_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR}
+
+
+class RemoteRepository(Repository):
+    """A model on a hub, kept in the cache of the hub's own client so that other tools share the files."""
+
+    hub: str
+    cache_variable: str
+    repo_id: str
+
+    def fetch(self, names: Iterable[str]) -> None:
+        missing = sorted(name for name in self.files.intersection(names) if not self._has(name))
+        if not missing:
+            return
+        pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
+        try:
+            list(pool.map(self._download, missing))
+        except Exception as error:  # the clients' errors, their HTTP libraries' and the disk's have no common base
+            raise self._storage_error(error) or self._explain(error) from error
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for gigabytes
+
+    def _has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    @abstractmethod
+    def _download(self, name: str) -> None:
+        """Put one file in `folder`, showing progress."""
+
+    @abstractmethod
+    def _explain(self, error: Exception) -> ModelyardError:
+        """Word a failure of the hub's client."""
+
+    def _cached_files(self) -> frozenset[str]:
+        return list_files(self.folder)
+
+    def _storage_error(self, error: BaseException | None) -> StorageError | None:
+        if error is None:
+            return None
+        if isinstance(error, OSError) and error.errno in _STORAGE_FAULTS:
+            return StorageError(
+                f"Cannot store {self.repo_id} in {self.folder}: {error.strerror}. "
+                f"Make room there, or set {self.cache_variable} to another folder."
+            )
+        return self._storage_error(error.__cause__)
+
+    def _not_cached(self, revision: str, switches: str) -> HubError:
+        return HubError(
+            f"{self.repo_id} at {revision!r} is not in the {self.hub} cache, and downloads are off. "
+            f"Load it once without {switches}, or give a folder."
+        )
+
+    def _unreachable(self, endpoint: str, error: Exception) -> HubError:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        return HubError(
+            f"Cannot download {self.repo_id} from {self.hub} at {endpoint}, and the cache lacks it. "
+            f"Check the network and try again, or give a folder. The failure was: {reason}"
+        )
+
+
+def read_note(path: Path) -> str:
+    """A small file of the cache's bookkeeping. One that cannot be read is empty, and is written afresh."""
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, ValueError):
+        return ""
+
+
+def write_note(path: Path, text: str) -> None:
+    """Replace a note in one step. A read-only cache, as in a container image, works without its notes."""
+    if read_note(path) == text:
+        return
+    aside = path.with_name(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            aside.write_text(text, encoding="utf-8")
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
