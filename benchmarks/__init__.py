@@ -1,0 +1,1 @@
+"""modelyard measured beside its peers, on Linux. Start it with `benchmarks/run`."""

@@ -1,0 +1,25 @@
+"""The public data sets that the workloads come from."""
+
+import csv
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(os.environ.get("MODELYARD_TEST_DATA", ""))
+WIKITEXT = ROOT / "text" / "wikitext-2-head.txt"  # the first 500 lines of WikiText-2's raw test split
+STSB = ROOT / "text" / "stsb-en-test.csv"  # the STS Benchmark's English test split, with no header
+
+
+class Pair(NamedTuple):
+    first: str
+    second: str
+    similarity: float
+
+
+def wikitext() -> str:
+    return WIKITEXT.read_text("utf-8")
+
+
+def stsb() -> list[Pair]:
+    with STSB.open(encoding="utf-8", newline="") as file:
+        return [Pair(first, second, float(similarity)) for first, second, similarity in csv.reader(file)]

@@ -1,0 +1,44 @@
+"""Figures computed from the engines' replies."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchmarks.harness import Reply
+
+
+def rate(count: int, replies: Sequence[Reply]) -> float:
+    """Items a second in the median round, when each round handles `count` of them."""
+    return count / statistics.median(reply.seconds for reply in replies)
+
+
+def agreement(reference: Sequence[list[int]], sequences: Sequence[list[int]]) -> str:
+    same = sum(expected == actual for expected, actual in zip(reference, sequences, strict=True))
+    return f"{same} of {len(reference)}"
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def kl_divergence(log_p: np.ndarray, log_q: np.ndarray) -> float:
+    """KL(p || q) in nats, averaged over positions. Both are [positions, vocabulary]."""
+    return float((np.exp(log_p) * (log_p - log_q)).sum(axis=-1).mean())
+
+
+def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The cosine of each row of `a` to the same row of `b`."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+def spearman(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.corrcoef(_ranks(a), _ranks(b))[0, 1])
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ranks from 1, with ties sharing their mean."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[groups]
