@@ -1,0 +1,45 @@
+"""A Llama checkpoint as an fp32 GGUF file. llama.cpp's own converter is not part of any package."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.torch import load_file
+
+
+def write_gguf(checkpoint: Path, path: Path) -> None:
+    config = json.loads((checkpoint / "config.json").read_text())
+    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+    head_size = config["hidden_size"] // heads
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")  # it is given token ids
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, tensor in load_file(checkpoint / "model.safetensors").items():
+        weight = tensor.float().numpy()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = _interleave_halves(weight, head_size)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _interleave_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
+    """transformers rotates one half of a head against the other, and llama.cpp rotates neighbouring pairs."""
+    return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)

@@ -1,0 +1,50 @@
+"""modelyard, through its public API and with its defaults."""
+
+from itertools import cycle, islice
+
+import numpy as np
+
+from benchmarks.engines import Completion
+from modelyard import build_pipeline
+
+
+class Generator:
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        self._pipe = build_pipeline("text-generation", model, device="cpu", threads=threads, precision=precision)
+
+    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
+        results = self._pipe(prompts, batch_size=len(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+        return [Completion(result["usage"]["prompt_tokens"], result["token_ids"]) for result in results]
+
+    def logits(self, token_ids: list[int]) -> np.ndarray:
+        return self._pipe.model.logits(token_ids)
+
+
+class Translator:
+    def __init__(self, model: str, threads: int) -> None:
+        self._pipe = build_pipeline("text2text-generation", model, device="cpu", threads=threads)
+
+    def translate(self, prompts: list[str], max_new_tokens: int) -> list[list[int]]:
+        return [self._pipe(prompt, max_new_tokens=max_new_tokens)["token_ids"] for prompt in prompts]
+
+
+class Encoder:
+    def __init__(self, model: str, threads: int) -> None:
+        self._pipe = build_pipeline("feature-extraction", model, device="cpu", threads=threads)
+
+    def encode(self, sentences: list[str]) -> list[np.ndarray]:
+        return [result["text_embedding"] for result in self._pipe(sentences)]
+
+
+class Embedder:
+    def __init__(self, model: str, threads: int) -> None:
+        self._pipe = build_pipeline("sentence-embedding", model, device="cpu", threads=threads)
+
+    def embed(self, sentences: list[str]) -> np.ndarray:
+        return np.stack([result["text_embedding"] for result in self._pipe(sentences)])
+
+    def drain(self, sentences: list[str], count: int) -> int:
+        """Embed `count` sentences from a generator, keep nothing, and return the number of results."""
+        # Each line is a new string, as from a file, so a pipeline that held on to its inputs would pay for it.
+        lines = (f"{sentence}\n" for sentence in islice(cycle(sentences), count))
+        return sum(1 for _ in self._pipe(lines))

@@ -1,0 +1,65 @@
+"""transformers on PyTorch, in fp32: the reference."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.engines import BATCH_SIZE, Completion
+
+
+def _load(kind: Any, model: str, threads: int) -> tuple[Any, Any]:
+    torch.set_num_threads(threads)
+    return transformers.AutoTokenizer.from_pretrained(model), kind.from_pretrained(model, dtype=torch.float32)
+
+
+class Generator:
+    def __init__(self, model: str, threads: int) -> None:
+        self._tokenizer, self._model = _load(transformers.AutoModelForCausalLM, model, threads)
+
+    @torch.inference_mode()
+    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
+        inputs = self._tokenizer(prompts, return_tensors="pt")
+        rows = self._model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+        length = inputs["input_ids"].shape[1]
+        return [Completion(length, row[length:]) for row in rows.tolist()]
+
+    @torch.inference_mode()
+    def logits(self, token_ids: list[int]) -> np.ndarray:
+        return self._model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+class Translator:
+    def __init__(self, model: str, threads: int) -> None:
+        self._tokenizer, self._model = _load(transformers.AutoModelForSeq2SeqLM, model, threads)
+
+    @torch.inference_mode()
+    def translate(self, prompts: list[str], max_new_tokens: int) -> list[list[int]]:
+        translations = []
+        for prompt in prompts:
+            inputs = self._tokenizer(prompt, return_tensors="pt")
+            [[_start, *tokens]] = self._model.generate(
+                **inputs, do_sample=False, max_new_tokens=max_new_tokens
+            ).tolist()
+            translations.append([token for token in tokens if token != self._tokenizer.eos_token_id])
+        return translations
+
+
+class Encoder:
+    def __init__(self, model: str, threads: int, sort: bool) -> None:
+        self._tokenizer, self._model = _load(transformers.T5EncoderModel, model, threads)
+        self._sort = sort
+
+    @torch.inference_mode()
+    def encode(self, sentences: list[str]) -> list[np.ndarray]:
+        rows = self._tokenizer(sentences)["input_ids"]
+        order = list(range(len(rows)))
+        if self._sort:
+            order.sort(key=lambda index: len(rows[index]))
+        states = {}
+        for start in range(0, len(order), BATCH_SIZE):
+            batch = order[start : start + BATCH_SIZE]
+            inputs = self._tokenizer.pad({"input_ids": [rows[index] for index in batch]}, return_tensors="pt")
+            states.update(zip(batch, self._model(**inputs).last_hidden_state.numpy(), strict=True))
+        return [states[index][: len(row)] for index, row in enumerate(rows)]
