@@ -88,7 +88,7 @@ class ModelScopeRepository(RemoteRepository):
 
 
 def _answers(endpoint: str) -> bool:
-    """Whether the hub can be reached. Its client retries for a quarter of a minute, too long for a cached model."""
+    """Whether the hub can be reached. Its client retries for many seconds, too long for a cached model."""
     try:
         urlopen(Request(endpoint, method="HEAD"), timeout=CHECK_TIMEOUT).close()
     except HTTPError as error:

@@ -4,7 +4,6 @@ import errno
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,13 +27,14 @@ class RemoteRepository(Repository):
         missing = sorted(name for name in self.files.intersection(names) if not self._has(name))
         if not missing:
             return
-        pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
+        # Not ThreadPoolExecutor, whose threads are joined at exit: Ctrl-C would wait for gigabytes.
+        from multiprocessing.pool import ThreadPool
+
         try:
-            list(pool.map(self._download, missing))
+            with ThreadPool(PARALLEL_DOWNLOADS) as pool:
+                pool.map(self._download, missing, chunksize=1)
         except Exception as error:  # the clients' errors, their HTTP libraries' and the disk's have no common base
             raise self._storage_error(error) or self._explain(error) from error
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for gigabytes
 
     def _has(self, name: str) -> bool:
         return (self.folder / name).exists()
