@@ -1,0 +1,44 @@
+"""The table of commands, and the one place where errors and warnings become messages."""
+
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from modelyard import ModelyardError, __version__
+from modelyard.cli import cache, doctor, export, listing, run
+from modelyard.cli.console import Status, emit, note
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("run")(run.run)
+app.command("list")(listing.list_registered)
+app.command("export")(export.export)
+app.add_typer(cache.app, name="cache")
+app.command("doctor")(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        emit(f"modelyard {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run models by task and name, on ONNX Runtime."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a pipe on Windows has a legacy code page
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+        try:
+            app(prog_name="modelyard")
+        except ModelyardError as error:
+            note(f"Error: {error}")
+            sys.exit(Status.ERROR)

@@ -1,0 +1,60 @@
+"""Results go to stdout and everything else to stderr. No text is ever read as markup."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+from modelyard.errors import PipelineError, StorageError
+
+
+class Status(IntEnum):
+    """Exit statuses. Typer adds 2 for a wrong command line and 130 for Ctrl-C."""
+
+    OK = 0
+    ERROR = 1
+    INPUTS_FAILED = 3
+
+
+def emit(text: str, *, end: str = "\n") -> None:
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        raise  # Typer ends quietly
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        raise StorageError(f"Cannot write to stdout: {error.strerror}.") from error
+
+
+def note(text: str, *, end: str = "\n") -> None:
+    print(text, end=end, file=sys.stderr, flush=True)
+
+
+def emit_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print aligned columns, a row to a line however narrow the terminal, so that grep finds whole rows."""
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, width=sys.maxsize)
+    with console.capture() as captured:
+        console.print(table)
+    emit("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def to_json(value: object) -> str:
+    """One line of strict JSON: arrays become lists, bytes become base64, and NaN and infinities become null."""
+    import pydantic_core
+
+    try:
+        return pydantic_core.to_json(value, inf_nan_mode="null", bytes_mode="base64", fallback=_to_list).decode()
+    except ValueError as error:
+        raise PipelineError(f"The result cannot be written as JSON: {error}") from error
+
+
+def _to_list(value: object) -> object:
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"it holds a {type(value).__name__}")
+    return value.tolist()

@@ -1,0 +1,101 @@
+"""`modelyard doctor`."""
+
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import typer
+
+from modelyard import ModelyardError, __version__
+from modelyard.cli.console import Status, emit
+
+LIBRARIES = ("numpy", "onnx", "tokenizers", "safetensors", "huggingface_hub", "modelscope-hub")
+EXTRAS = {"torch": ("torch", "transformers")}
+
+
+class Finding(NamedTuple):
+    subject: str
+    detail: str
+    broken: bool = False
+
+
+def doctor() -> None:
+    """Check this installation, and say how to repair it."""
+    broken = False
+    for check in (_versions, _runtime, _extras, _cache, _plugins):
+        for finding in check():
+            emit(f"{finding.subject:<16}{'BROKEN: ' if finding.broken else ''}{finding.detail}")
+            broken |= finding.broken
+    raise typer.Exit(Status.ERROR if broken else Status.OK)
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("modelyard", __version__)
+    yield Finding("Python", f"{platform.python_version()} at {sys.executable}, on {platform.platform()}")
+    for library in LIBRARIES:
+        version = _version(library)
+        yield Finding(library, version or "not installed. Install modelyard again.", broken=version is None)
+
+
+def _runtime() -> Iterator[Finding]:
+    from modelyard.runtime import library
+
+    conflict = library.wheel_conflict()
+    wheels = ", ".join(f"{name} {version}" for name, version in library.installed_wheels().items())
+    yield Finding("runtime wheels", conflict or wheels or "none", broken=conflict is not None)
+    try:
+        providers = library.onnxruntime().get_available_providers()
+    except (ModelyardError, ImportError, AttributeError) as error:  # uninstalling one of two wheels leaves a husk
+        yield Finding("ONNX Runtime", str(error), broken=True)
+        return
+    yield Finding("providers", ", ".join(providers))
+
+    from modelyard.runtime import devices, threads
+
+    problem = devices.gpu_problem()
+    yield Finding("CUDA", f"not available: {problem}" if problem else "works")
+    yield Finding("threads", str(threads.default_threads()))
+
+
+def _extras() -> Iterator[Finding]:
+    for extra, packages in EXTRAS.items():
+        versions = {package: _version(package) for package in packages}
+        installed = ", ".join(f"{package} {version}" for package, version in versions.items())
+        yield Finding(f"{extra} extra", installed if all(versions.values()) else "not installed (optional)")
+
+
+def _cache() -> Iterator[Finding]:
+    from rich.filesize import decimal
+
+    from modelyard.runtime import graph_cache
+
+    root = graph_cache.root().absolute()
+    existing = next(folder for folder in (root, *root.parents) if os.path.lexists(folder))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        yield Finding("cache", f"cannot write to {root}. Set MODELYARD_CACHE to another folder.", broken=True)
+        return
+    used = sum(entry.size for entry in graph_cache.entries())
+    yield Finding("cache", f"{decimal(used)} in {root}, {decimal(shutil.disk_usage(existing).free)} free")
+
+
+def _plugins() -> Iterator[Finding]:
+    from modelyard.registry.plugins import load_plugins
+
+    plugins = load_plugins()
+    if not plugins:
+        yield Finding("plugins", "none")
+    for plugin in plugins:
+        name = f"{plugin.name} from {plugin.distribution}"
+        yield Finding("plugin", f"{name}: {plugin.error}" if plugin.error else name, broken=plugin.error is not None)
+
+
+def _version(distribution: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import pytest
+
+from modelyard.cli import rows
+from modelyard.cli.rows import Row, file_rows
+from modelyard.errors import InputError
+
+TEXTS = ['Hi, "you"; 你好', "Bye\u2028now"]
+CLEAN = {
+    "a.txt": 'Hi, "you"; 你好\nBye\u2028now\n',
+    "a.jsonl": '"Hi, \\"you\\"; 你好"\n{"id": 2, "prompt": "Bye\u2028now"}\n',
+    "a.csv": 'id,Text\n1,"Hi, ""you""; 你好"\n2,Bye\u2028now\n',
+    "semicolons.CSV": 'id; text\n1;"Hi, ""you""; 你好"\n;\n2;Bye\u2028now\n',
+    "one-column.csv": 'question\n"Hi, ""you""; 你好"\nBye\u2028now\n',
+    "one-column.tsv": 'question\nHi, "you"; 你好\nBye\u2028now\n',
+    "a.tsv": 'id\tinput\n1\tHi, "you"; 你好\n2\tBye\u2028now\n',
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+
+
+def read(name: str, content: str | bytes, column: str | None = None) -> list[Row]:
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(file_rows(Path(name), column))
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_untidy_files_read_like_clean_ones(name: str) -> None:
+    clean = CLEAN[name]
+    for content in (clean, clean[:-1], "\ufeff" + clean.replace("\n", "\r\n"), "\n" + clean.replace("\n", "\n \n")):
+        assert [(row.value, row.error) for row in read(name, content)] == [(text, None) for text in TEXTS]
+
+
+def test_a_row_knows_the_line_it_starts_on() -> None:
+    assert read("a.csv", 'text\r\n\r\n"a\r\n\r\nb"\r\nc\r\n') == [Row(3, "a\n\nb"), Row(6, "c")]
+
+
+@pytest.mark.parametrize(
+    ("line", "column", "value"),
+    [
+        ('[{"role": "user"}]', None, [{"role": "user"}]),
+        ('{"messages": [{"role": "user"}], "score": NaN}', None, [{"role": "user"}]),
+        ('{"source_sentence": ["a"]}', None, {"source_sentence": ["a"]}),
+        ('{"text": "a", "question": "b"}', "question", "b"),
+    ],
+)
+def test_which_part_of_a_json_line_is_the_input(line: str, column: str | None, value: object) -> None:
+    assert read("a.jsonl", line, column) == [Row(1, value)]
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "message"),
+    [
+        ("a.txt", b"caf\xe9", "not UTF-8"),
+        ("a.txt", b"x" * 2500, "longer than 1,000"),
+        ("a.jsonl", b'{"text": ', "Invalid JSON"),
+        ("a.jsonl", b'"\\ud800"', "Invalid JSON"),
+        ("a.jsonl", b"[" * 300 + b"]" * 300, "recursion limit"),
+        ("a.jsonl", b'{"text": null}', "null"),
+        ("a.jsonl", b'{"text": "a", "prompt": "b"}', "--column"),
+        ("a.csv", b"1,caf\xe9", "not UTF-8"),
+        ("a.csv", b"x" * 2500, "longer than 1,000"),
+        ("a.csv", b'1,"never closed', "quot"),
+        ("a.csv", b"1,one, two", "3 cells"),
+        ("a.csv", b"1,", "'text' is empty"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_row_costs_only_itself(name: str, bad: bytes, message: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(rows, "MAX_LINE", 1000)
+    head, good = {"a.txt": (b"", b"ok"), "a.jsonl": (b"", b'"ok"'), "a.csv": (b"id,text", b"1,ok")}[name]
+    first, second, *rest = read(name, b"\n".join([head, good, bad, good, good]))
+    assert [first, *rest] == [Row(2, "ok"), Row(4, "ok"), Row(5, "ok")]
+    assert second.line == 3
+    assert message in second.error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("a.csv", "id,question\n1,a", None, "--column.*'id', 'question'"),
+        ("a.csv", "id,question\n1,a", "qestion", "Did you mean 'question'"),
+        ("a.csv", "text,text\na,b", "text", "Rename one"),
+        ("a.csv", "My title,\nid,text\n1,a", None, "header, on line 1, has 'My title'"),
+        ("a.csv", "text\na".encode("utf-16"), None, "not UTF-8"),
+        ("a.txt", "a", "text", "no columns"),
+        ("a.json", '["a"]', None, r"\.jsonl"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(name: str, content: str, column: str | None, message: str) -> None:
+    with pytest.raises(InputError, match=message):
+        read(name, content, column)
