@@ -5,6 +5,7 @@ import json
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
@@ -17,7 +18,7 @@ class Request(NamedTuple):
     method: str
     path: str
     query: dict[str, str]
-    authorization: str | None
+    headers: Message
 
 
 class Reply(NamedTuple):
@@ -69,6 +70,10 @@ class Hub(ABC):
         if request.method == "GET":
             self.downloads.append(name)
             self.on_download()
+        if resumed := request.headers["Range"]:
+            start = int(resumed.removeprefix("bytes=").partition("-")[0])
+            span = f"bytes {start}-{len(content) - 1}/{len(content)}"
+            return Reply(206, content[start:], {**headers, "Content-Range": span})
         return Reply(200, content, headers)
 
 
@@ -141,9 +146,7 @@ def _handler(hub: Hub) -> type[BaseHTTPRequestHandler]:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             url = urlsplit(self.path)
-            request = Request(
-                self.command, unquote(url.path), dict(parse_qsl(url.query)), self.headers["Authorization"]
-            )
+            request = Request(self.command, unquote(url.path), dict(parse_qsl(url.query)), self.headers)
             hub.requests.append(request)
             reply = hub.override() if hub.override else hub.answer(request)
             self.send_response(reply.status)

@@ -36,7 +36,7 @@ def test_the_check_of_a_private_model_carries_the_token(hub: Hub, monkeypatch: p
     open_repository("acme/tiny").fetch(FILES)
     monkeypatch.setenv("HF_TOKEN", "made-up")
     open_repository("acme/tiny")
-    assert hub.requests[-1].authorization == "Bearer made-up"
+    assert hub.requests[-1].headers["Authorization"] == "Bearer made-up"
 
 
 def test_a_pinned_commit_outlives_its_branch(hub: Hub) -> None:
