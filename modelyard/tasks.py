@@ -27,6 +27,8 @@ class TaskSpec(NamedTuple):
     default_model: str | None
 
 
+_ALIASES: dict[str, str] = {}
+
 _GENERATED = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, OutputKeys.USAGE)
 
 SPECS: Final = {
@@ -37,3 +39,8 @@ SPECS: Final = {
 def spec_of(task: str | None) -> TaskSpec:
     """What a task promises. A plugin's task promises nothing here."""
     return SPECS.get(task or "", TaskSpec("default", (), None))
+
+
+def canonical(task: str | None) -> str | None:
+    """A task's own name, given that or an alias."""
+    return _ALIASES.get(task or "", task)

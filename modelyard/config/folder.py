@@ -1,0 +1,79 @@
+"""A model folder's `configuration.json`: ModelScope's file, to which a saved pipeline adds one section."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, field_validator
+
+from modelyard.config.loading import MACHINE_KEYS, Precision
+from modelyard.config.records import Record, check
+from modelyard.config.user import preprocessor_steps
+from modelyard.errors import ModelError
+from modelyard.files import read_settings
+
+FILE_NAME = "configuration.json"
+FORMAT_VERSION = 1
+
+
+class Export(Record):
+    """What an exported folder's graphs were built for."""
+
+    device: Literal["cpu", "cuda"]
+    precision: Precision
+
+
+class Saved(Record):
+    format_version: int
+    files: list[str] = []
+    export: Export | None = None
+
+
+class FolderConfig(Record):
+    """Someone else wrote this file, so keys with no meaning here are passed over, and nothing in it runs code."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    task: str | None = None
+    model: dict[str, Any] = {}
+    pipeline: dict[str, Any] = {}
+    preprocessor: list[dict[str, Any]] = []
+    modelyard: Saved | None = None
+    plugins: Any = None
+    allow_remote: Any = None
+
+    @field_validator("model", "pipeline", mode="before")
+    @classmethod
+    def _without_machine_keys(cls, value: Any) -> Any:
+        return {k: v for k, v in value.items() if k not in MACHINE_KEYS} if isinstance(value, dict) else value or {}
+
+    @field_validator("preprocessor", mode="before")
+    @classmethod
+    def _preprocessors(cls, value: Any) -> Any:
+        return preprocessor_steps(value)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """The folder's file, or an empty config where it has none."""
+        path = folder / FILE_NAME
+        values = read_settings(path, optional=True)
+        match values.get("modelyard"):
+            case {"format_version": int(version)} if version > FORMAT_VERSION:
+                raise ModelError(
+                    f"{path} has format version {version}, and this modelyard reads up to {FORMAT_VERSION}. "
+                    "Upgrade modelyard."
+                )
+        return check(cls, values, origin=str(path), error=ModelError)
+
+    @property
+    def export(self) -> Export | None:
+        return self.modelyard.export if self.modelyard else None
+
+    @property
+    def remote_code_note(self) -> str:
+        """What to add to the error for a `type` that the folder names and nobody has registered."""
+        if not (self.plugins or self.allow_remote):
+            return ""
+        return (
+            f" Its {FILE_NAME} asks for {'plugins' if self.plugins else 'allow_remote'}, but modelyard never installs "
+            "or runs a model folder's code: install a package that registers the class."
+        )

@@ -1,0 +1,35 @@
+"""The keys that say how a model is loaded."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from modelyard.config.records import Record
+
+Precision = Literal["fp32", "fp16", "int8", "int4"]
+
+
+class LoadOptions(Record):
+    """How a model that runs on ONNX Runtime is loaded. None leaves the choice to modelyard."""
+
+    precision: Precision | None = None
+    backend: Literal["onnx"] | None = None
+    threads: int | None = Field(None, ge=1, le=1024)
+    providers: list[str | tuple[str, dict[str, Any]]] | None = Field(None, min_length=1)
+    session_options: dict[str, Any] = {}
+
+
+class SourceOptions(Record):
+    """Which model, and where its files come from."""
+
+    source: str | None = None
+    type: str | None = None
+    revision: str | None = None
+    local_files_only: bool = False
+
+
+LOAD_KEYS = frozenset({*LoadOptions.model_fields, "revision", "local_files_only"})
+
+# These describe one machine, and some can write files or load libraries. So they are never saved in a model's folder,
+# and never taken from one.
+MACHINE_KEYS = frozenset({*SourceOptions.model_fields, "device", "threads", "providers", "session_options"}) - {"type"}

@@ -1,0 +1,86 @@
+"""Typed records, and the one place where a mapping that does not fit one becomes a message."""
+
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from modelyard.errors import ConfigError, ModelyardError, suggest
+
+_Record = TypeVar("_Record")
+
+
+class Record(BaseModel):
+    """A frozen record that refuses keys it does not declare."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
+    )
+
+
+class Options(Record):
+    """The base of a pipeline's options: declare each as a typed field with a default."""
+
+    @classmethod
+    def overlay(cls, lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+        """Merge two levels of precedence. Override it where one option supersedes another."""
+        return {**lower, **upper}
+
+
+def field_names(record: type[Any]) -> list[str]:
+    if issubclass(record, BaseModel):
+        return list(record.model_fields)
+    return [field.name for field in dataclasses.fields(record)]
+
+
+def check(
+    record: type[_Record],
+    values: Mapping[str, Any],
+    *,
+    origin: str,
+    prefix: str = "",
+    error: type[ModelyardError] = ConfigError,
+    partial: bool = False,
+) -> _Record:
+    """Make a record (or a dataclass) from `values`, or raise one error that lists every problem with its key's path.
+
+    `origin` says where the values came from, and `prefix` is their path there. With `partial`, more values may
+    come later: only what is wrong with a given value counts, and no record is promised.
+    """
+    names = field_names(record)
+    unknown = [] if _takes_any_key(record) else [key for key in values if key not in names]
+    problems = [f"unknown key '{prefix}{key}'. {suggest(key, names)}" for key in unknown]
+    made: Any = None
+    try:
+        made = _adapter(cast(Any, record)).validate_python({k: v for k, v in values.items() if k not in unknown})
+    except ValidationError as invalid:
+        problems += [_describe(problem, prefix) for problem in invalid.errors() if not (partial and _awaits(problem))]
+    if problems:
+        raise error(f"{origin}: " + "\n  ".join(problems if len(problems) == 1 else ["", *problems]))
+    return cast(_Record, made)
+
+
+def _awaits(problem: Mapping[str, Any]) -> bool:
+    return problem["type"] == "missing" or not problem["loc"]
+
+
+def _takes_any_key(record: type[Any]) -> bool:
+    return issubclass(record, BaseModel) and record.model_config.get("extra") in ("ignore", "allow")
+
+
+@functools.cache
+def _adapter(record: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(record)
+
+
+def _describe(problem: Mapping[str, Any], prefix: str) -> str:
+    path = prefix + ".".join(map(str, problem["loc"]))
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
+    if problem["type"] == "missing":
+        return f"'{path}' is missing."
+    if not problem["loc"]:
+        return f"{reason}."
+    return f"'{path}' is {reprlib.repr(problem['input'])}: {reason}."

@@ -1,0 +1,87 @@
+"""A user's config: a file, or a mapping of the same shape."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from modelyard.config.formats import parse_file
+from modelyard.config.records import Record, check
+from modelyard.errors import ConfigError
+
+
+class UserConfig(Record):
+    task: str | None = None
+    name: str | None = None
+    device: str | None = None
+    imports: list[str] = []
+    model: dict[str, Any] = {}
+    pipeline: dict[str, Any] = {}
+    preprocessor: list[Any] = []  # each a mapping with a `type`, or a callable
+    framework: str | None = None  # ModelScope's configs have it; every graph here runs on ONNX Runtime
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _model_by_name(cls, value: Any) -> Any:
+        section = {"source": value} if isinstance(value, str | os.PathLike) else value or {}
+        if isinstance(section, Mapping) and isinstance(section.get("source"), os.PathLike):
+            return {**section, "source": str(Path(section["source"]).expanduser().absolute())}
+        return section
+
+    @field_validator("pipeline", mode="before")
+    @classmethod
+    def _pipeline_by_name(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value or {}
+
+    @field_validator("preprocessor", mode="before")
+    @classmethod
+    def _preprocessors(cls, value: Any) -> Any:
+        return preprocessor_steps(value)
+
+
+def preprocessor_steps(section: Any) -> list[Any]:
+    """A `preprocessor` section as a list. Of ModelScope's `{train, val}`, `val` is the one that serves inference."""
+    if isinstance(section, Mapping) and section.keys() <= {"train", "val"}:
+        section = section.get("val")
+    steps = [] if section is None else section if isinstance(section, list | tuple) else [section]
+    return [{"type": step} if isinstance(step, str) else step for step in steps]
+
+
+def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[UserConfig, str]:
+    """Check a config and import the modules that it lists. Also returns what to call it in messages."""
+    if config is None or isinstance(config, Mapping):
+        origin, folder = "config", Path()
+        checked = check(UserConfig, config or {}, origin=origin)
+    elif isinstance(config, str | os.PathLike):
+        path = Path(config).expanduser()
+        origin, folder = str(path), path.absolute().parent
+        checked = _anchored(check(UserConfig, parse_file(path), origin=origin), folder)
+    else:
+        raise ConfigError(f"config is a path or a mapping, not {type(config).__name__}.")
+    for module in checked.imports:
+        _import(module, folder, origin)
+    return checked, origin
+
+
+def _anchored(config: UserConfig, folder: Path) -> UserConfig:
+    """Relative paths start at the file."""
+    source = config.model.get("source")
+    if isinstance(source, str) and (source.startswith(".") or (folder / source).exists()):
+        return config.model_copy(update={"model": {**config.model, "source": os.path.normpath(folder / source)}})
+    return config
+
+
+def _import(module: str, folder: Path, origin: str) -> None:
+    entry = str(folder.absolute())
+    sys.path.insert(0, entry)
+    try:
+        importlib.invalidate_caches()
+        importlib.import_module(module.removesuffix(".py"))
+    except Exception as error:
+        raise ConfigError(f"{origin}: cannot import {module!r}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(entry)

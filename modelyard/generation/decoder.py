@@ -1,0 +1,36 @@
+"""What the engine needs from a model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+Slot = Any
+"""The decoder's own handle on the state of one sequence."""
+
+
+class Feed(NamedTuple):
+    slot: Slot
+    tokens: Sequence[int]  # to add to the sequence; at least one
+    logit_count: int  # for how many of the last of them logits are wanted
+
+
+class Decoder(Protocol):
+    """The engine calls these from one thread at a time."""
+
+    def open(self, contexts: Sequence[Any]) -> list[Slot]:
+        """An empty sequence for each context: what the model attends to beside its own tokens, or None."""
+
+    def fork(self, slot: Slot) -> Slot:
+        """A new sequence with the same past."""
+
+    def release(self, slot: Slot) -> None: ...
+
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        """Advance every open sequence. Returns the wanted logits, [count, vocabulary], in the order of `feeds`."""
+
+    def reset(self) -> None:
+        """Forget every sequence."""

@@ -1,0 +1,59 @@
+"""One prompt on its way through the engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from modelyard.errors import InputError
+from modelyard.generation.beams import BeamSearch
+from modelyard.generation.decoder import Slot
+from modelyard.generation.options import GenerationOptions
+from modelyard.generation.sampling import Sampling
+from modelyard.generation.search import Hypothesis, Search, StopCheck
+
+
+class Request:
+    """A prompt and how to continue it. `positions` is the longest sequence that the model takes."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        options: GenerationOptions,
+        positions: int,
+        *,
+        stops: StopCheck | None = None,
+        context: Any = None,
+    ) -> None:
+        room = options.new_tokens_after(len(prompt))
+        if room < 1:
+            raise InputError(
+                f"The prompt has {len(prompt):,} tokens, and max_length={options.max_length} counts them. "
+                "Raise it, or use max_new_tokens."
+            )
+        method = BeamSearch if options.num_beams > 1 else Sampling
+        self.search: Search = method(prompt, options, min(len(prompt) + room, positions), stops)
+        self.prompt = prompt
+        self.context = context
+
+        self.slots: list[Slot] = []  # one for each live sequence, while it runs
+        self.fed = 0  # how many tokens of each the model has seen
+        self.cancelled = False
+        self.error: Exception | None = None
+        self.done = len(prompt) >= positions
+        if self.done:
+            self.search.finished.append(Hypothesis([], "length", 0.0))
+
+    @property
+    def pending(self) -> int:
+        """How many tokens of each live sequence the model has yet to see."""
+        return len(self.search.live[0]) - self.fed
+
+    def tokens_after(self, count: int) -> list[int]:
+        """What has been generated beyond the first `count` tokens, while a single sequence is under way."""
+        live = self.search.live
+        return live[0][len(self.prompt) + count :] if live else []
+
+    def result(self) -> list[Hypothesis]:
+        """The finished sequences, best first."""
+        if self.error is not None:
+            raise self.error
+        return self.search.finished[: self.search.options.num_return_sequences]

@@ -1,0 +1,63 @@
+"""Greedy and sampled decoding: each sequence picks its own next token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modelyard.generation.decoder import Logits
+from modelyard.generation.options import GenerationOptions
+from modelyard.generation.search import Search, StopCheck, check_best, log_softmax
+
+
+class Sampling(Search):
+    def __init__(
+        self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
+    ) -> None:
+        super().__init__(prompt, options, max_length, stops)
+        self.width = options.num_return_sequences
+        self._random = np.random.default_rng(options.seed) if options.samples else None
+        self._scored = "num_return_sequences" in options.model_fields_set  # scores cost a softmax for each token
+        self._totals = [0.0]
+
+    def advance(self, logits: Logits) -> list[int]:
+        first_step = len(self.live[0]) == self.prompt_length
+        copies = self.width if first_step else 1
+        live, totals, parents = [], [], []
+        for parent, (before, scores) in enumerate(zip(self.live, logits, strict=True)):
+            self._apply_rules(before, scores)
+            best = int(scores.argmax())
+            check_best(scores[best])
+            for _ in range(copies):
+                token = best if self._random is None else self._draw(scores, self._random)
+                total = self._totals[parent] + (float(log_softmax(scores)[token]) if self._scored else 0)
+                tokens = [*before, token]
+                if ending := self._ending(tokens, self._rank(total, len(tokens))):
+                    self._finish(ending)
+                else:
+                    live.append(tokens)
+                    totals.append(total)
+                    parents.append(parent)
+        self.live, self._totals = live, totals
+        return parents
+
+    def _draw(self, scores: Logits, random: "np.random.Generator") -> int:
+        tokens, weights = candidates(scores, self.options)
+        bounds = weights.cumsum()
+        return int(tokens[bounds.searchsorted(random.random() * bounds[-1])])
+
+
+def candidates(scores: Logits, options: GenerationOptions) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The tokens that survive temperature, top-k, top-p and min-p, and their relative probabilities."""
+    floor = np.partition(scores, -options.top_k)[-options.top_k] if 0 < options.top_k < len(scores) else -np.inf
+    tokens = np.flatnonzero((scores >= floor) & (scores > -np.inf))
+    kept = scores[tokens].astype(np.float64)
+    with np.errstate(over="ignore"):
+        weights = np.exp((kept - kept.max()) / options.temperature)  # the likeliest token weighs 1
+    least = options.min_p
+    if options.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        mass = descending.cumsum()
+        least = max(least, descending[mass.searchsorted(options.top_p * mass[-1])])
+    survivors = weights >= least
+    return tokens[survivors], weights[survivors]

@@ -1,0 +1,80 @@
+"""What all ways of choosing tokens have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from modelyard.errors import ModelError
+from modelyard.generation.decoder import Logits
+from modelyard.generation.options import GenerationOptions
+from modelyard.generation.rules import Rule, rules_for
+
+FinishReason = Literal["stop", "length"]
+
+StopCheck = Callable[[Sequence[int]], bool]
+"""Given the tokens so far, prompt included, it says whether the last one completed a stop string."""
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]  # the continuation, without its end token
+    finish_reason: FinishReason
+    score: float
+
+
+class Search(ABC):
+    """Grows a prompt into finished hypotheses, one token a step."""
+
+    width: int
+    """The most sequences that are ever live at once."""
+
+    def __init__(
+        self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
+    ) -> None:
+        self.options = options
+        self.prompt_length = len(prompt)
+        self.max_length = max_length
+        self.rules: list[Rule] = rules_for(options, len(prompt), max_length)
+        self.live = [list(prompt)]
+        self.finished: list[Hypothesis] = []  # best first
+        self._stops = stops
+
+    @abstractmethod
+    def advance(self, logits: Logits) -> list[int]:
+        """Take the logits of each live sequence. Returns, for each one that is live now, the index of its parent."""
+
+    def _apply_rules(self, tokens: Sequence[int], scores: Logits) -> None:
+        for rule in self.rules:
+            rule(tokens, scores)
+
+    def _ending(self, tokens: list[int], score: float) -> Hypothesis | None:
+        """The finished hypothesis, if the last token ends the sequence."""
+        if tokens[-1] in self.options.eos_token_id:
+            return Hypothesis(tokens[self.prompt_length : -1], "stop", score)
+        if self._stops is not None and self._stops(tokens):
+            return Hypothesis(tokens[self.prompt_length :], "stop", score)
+        if len(tokens) >= self.max_length:
+            return Hypothesis(tokens[self.prompt_length :], "length", score)
+        return None
+
+    def _rank(self, total_log_probability: float, length: int) -> float:
+        return float(total_log_probability / (length - self.prompt_length) ** self.options.length_penalty)
+
+    def _finish(self, hypothesis: Hypothesis) -> None:
+        self.finished.append(hypothesis)
+        self.finished.sort(key=lambda finished: -finished.score)
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted: Logits = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def check_best(score: float) -> None:
+    """NaN is an error, never text."""
+    if score == -np.inf:
+        raise ModelError("The options forbid every token, so there is none to choose.")
+    if not np.isfinite(score):
+        raise ModelError("The model's logits are not finite. Its weights are damaged, or overflow in this precision.")

@@ -1,0 +1,9 @@
+"""Builds fused ONNX graphs straight from a checkpoint's weights."""
+
+from modelyard.graphs.attention import Heads
+from modelyard.graphs.builder import Activation, Builder, Linear
+from modelyard.graphs.graph import Value
+from modelyard.graphs.precision import Role
+from modelyard.graphs.rotary import Rotary
+
+__all__ = ["Activation", "Builder", "Heads", "Linear", "Role", "Rotary", "Value"]

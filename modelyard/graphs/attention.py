@@ -1,0 +1,96 @@
+"""Attention, on ONNX Runtime's fused operators."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelyard.errors import ModelError
+from modelyard.graphs.batch import DecoderBatch
+from modelyard.graphs.graph import Graph, Shape, Value
+from modelyard.graphs.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of an attention layer. `scale` multiplies the scores, and defaults to 1 / sqrt(`size`)."""
+
+    count: int
+    size: int
+    kv_count: int | None = None
+    scale: float | None = None
+
+    @property
+    def kv(self) -> int:
+        return self.kv_count or self.count
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, keys and values."""
+        return self.count * self.size, self.kv * self.size, self.kv * self.size
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.size**-0.5 if self.scale is None else self.scale)
+
+
+class CachedAttention:
+    """Causal self-attention. Each layer gets a key and a value input, which the caller also binds as its outputs."""
+
+    def __init__(self, batch: DecoderBatch) -> None:
+        self._batch = batch
+        self._layers = 0
+        self._tables = functools.cache(self._make_tables)
+
+    def __call__(
+        self, qkv: Sequence[Value], heads: Heads, name: str, rotary: Rotary | None, window: int | None
+    ) -> Value:
+        batch, graph = self._batch, self._batch.graph
+        if heads.count % heads.kv:
+            raise ModelError(f"{name}: {heads.count} query heads cannot share {heads.kv} key and value heads evenly.")
+        # The kernel wants heads in multiples of 8 features, or 16 with rotary. Zeros change no score.
+        halves = 2 if rotary else 1
+        size = heads.size + -heads.size % (8 * halves)
+        parts = [batch.pad(_resize_heads(graph, part, heads.size, size, halves)) for part in qkv]
+        dtype = parts[0].dtype
+        shape: Shape = ["batch", heads.kv, "capacity", size]
+        pasts = [graph.input(f"past.{self._layers}.{kind}", dtype, shape) for kind in ("key", "value")]
+        result = graph.op(
+            "com.microsoft:GroupQueryAttention",
+            *[*parts, None, None][:3],
+            *pasts,
+            batch.last_positions,
+            batch.longest,
+            *(self._tables(rotary, size, dtype) if rotary else (None, None)),
+            *[None] * 7,
+            batch.new_lengths,
+            name=name,
+            width=heads.count * size,
+            num_heads=heads.count,
+            kv_num_heads=heads.kv,
+            scale=heads.score_scale,
+            do_rotary=int(rotary is not None),
+            local_window_size=window or -1,
+        )
+        for kind in ("key", "value"):
+            graph.output(f"present.{self._layers}.{kind}", graph.further_output(result), shape)
+        self._layers += 1
+        return _resize_heads(graph, batch.pack(result), size, heads.size, halves)
+
+    def _make_tables(self, rotary: Rotary, size: int, dtype: np.dtype[np.floating]) -> tuple[Value, ...]:
+        padding = [(0, 0), (0, size // 2 - len(rotary.frequencies))]
+        return tuple(
+            self._batch.graph.constant(np.pad(table, padding).astype(dtype), f"rotary.{name}")
+            for name, table in zip(("cos", "sin"), rotary.tables(), strict=True)
+        )
+
+
+def _resize_heads(graph: Graph, x: Value, size: int, new_size: int, parts: int) -> Value:
+    """Pad or trim the end of each of a head's `parts`."""
+    if size == new_size:
+        return x
+    assert x.width is not None
+    split = graph.op("Reshape", x, graph.ints([0, -1, size // parts]))
+    resized = graph.op("Pad", split, graph.ints([0, 0, 0, 0, 0, (new_size - size) // parts]))
+    return graph.op("Flatten", resized, axis=1, width=x.width // size * new_size)

@@ -1,0 +1,85 @@
+"""A batch inside a graph. Layers see only its real tokens, end to end; attention alone sees padded rows."""
+
+import functools
+
+import numpy as np
+
+from modelyard.graphs.graph import Graph, Value
+
+
+class Batch:
+    """Moves values between [rows, columns, width] and [tokens, width], given which places are `real`."""
+
+    def __init__(self, graph: Graph, input_ids: Value) -> None:
+        self.graph = graph
+        self._input_ids = input_ids
+        self.column_count = graph.op("Gather", graph.op("Shape", input_ids, dtype=np.int64), graph.ints(1))
+        self.columns = graph.op("Range", graph.ints(0), self.column_count, graph.ints(1))
+
+    real: Value
+    """[rows, columns] of booleans."""
+
+    offsets: Value
+    """The position of each place in its sequence, broadcastable to [rows, columns]."""
+
+    @functools.cached_property
+    def tokens(self) -> Value:
+        return self._pack_scalars(self._input_ids)
+
+    @functools.cached_property
+    def positions(self) -> Value:
+        shape = self.graph.op("Shape", self._input_ids, dtype=np.int64)
+        return self._pack_scalars(self.graph.op("Expand", self.offsets, shape))
+
+    def pad(self, x: Value) -> Value:
+        """Padding gets a copy of some real token, which attention then masks."""
+        return self.graph.op("Gather", x, self._token_at_place, width=x.width)
+
+    def pack(self, x: Value) -> Value:
+        flat = self.graph.op("Flatten", x, axis=2)
+        return self.graph.op("Gather", flat, self._place_of_token, width=x.width)
+
+    def select(self, x: Value, places: Value) -> Value:
+        """The tokens of a packed value at some of the real places, which are given as [rows, columns] booleans."""
+        chosen = self.graph.op("Gather", self._flat(self._token_at_place), self._indices(places))
+        return self.graph.op("Gather", x, chosen, width=x.width)
+
+    @functools.cached_property
+    def _place_of_token(self) -> Value:
+        return self._indices(self.real)
+
+    @functools.cached_property
+    def _token_at_place(self) -> Value:
+        graph = self.graph
+        counts = graph.op("CumSum", self._flat(self.real.cast(np.int64)), graph.ints(0))
+        return graph.op("Reshape", counts + -1, graph.op("Shape", self.real, dtype=np.int64))
+
+    def _pack_scalars(self, x: Value) -> Value:
+        return self.graph.op("Gather", self._flat(x), self._place_of_token)
+
+    def _indices(self, places: Value) -> Value:
+        return self._flat(self.graph.op("NonZero", self._flat(places), dtype=np.int64))
+
+    def _flat(self, x: Value) -> Value:
+        return self.graph.op("Reshape", x, self.graph.ints([-1]))
+
+
+class DecoderBatch(Batch):
+    """Rows that each add some tokens to their own cache. docs/export.md gives the signature."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, graph.input("input_ids", np.int64, ["batch", "length"]))
+        past, new, wanted = (
+            graph.input(name, np.int32, ["batch"]) for name in ("past_lengths", "input_lengths", "logit_counts")
+        )
+        self.new_lengths = new
+        totals = past + new
+        self.last_positions = totals + -1
+        self.longest = graph.op("Max", graph.op("ReduceMax", totals, keepdims=0), self.column_count.cast(np.int32))
+        self.offsets = self._column(past) + self.columns
+        self.real = graph.op("Less", self.columns, self._column(new), dtype=bool)
+        late = graph.op("GreaterOrEqual", self.columns, self._column(graph.op("Sub", new, wanted)), dtype=bool)
+        self.wanted = graph.op("And", self.real, late)
+
+    def _column(self, per_row: Value) -> Value:
+        return self.graph.op("Unsqueeze", per_row.cast(np.int64), self.graph.ints([1]))

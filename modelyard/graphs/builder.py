@@ -1,0 +1,183 @@
+"""The layers that an architecture writes its forward pass with."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from modelyard.errors import ModelError
+from modelyard.graphs.attention import CachedAttention, Heads
+from modelyard.graphs.batch import DecoderBatch
+from modelyard.graphs.graph import Array, Value
+from modelyard.graphs.precision import BLOCK_SIZE, Role, Target, quantize
+from modelyard.graphs.rotary import Rotary
+
+Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
+
+_ACTIVATIONS: dict[Activation, tuple[str, dict[str, Any]]] = {
+    "gelu": ("com.microsoft:Gelu", {}),
+    "gelu_fast": ("com.microsoft:FastGelu", {}),
+    "gelu_new": ("com.microsoft:FastGelu", {}),
+    "gelu_pytorch_tanh": ("com.microsoft:FastGelu", {}),
+    "quick_gelu": ("com.microsoft:QuickGelu", {"alpha": 1.702}),
+    "relu": ("Relu", {}),
+    "silu": ("com.microsoft:QuickGelu", {"alpha": 1.0}),
+    "swish": ("com.microsoft:QuickGelu", {"alpha": 1.0}),
+}
+
+
+class Linear(NamedTuple):
+    """A linear layer whose arrays the architecture has arranged itself. `weight` is [out, in]."""
+
+    name: str
+    weight: Array
+    bias: Array | None = None
+
+
+class Builder:
+    """Adds layers to a graph. They take their weights from the checkpoint, by names relative to the builder's path.
+
+    Values are [tokens, width], and can be added and multiplied. The builder chooses the fused operators, and applies
+    the precision and the device; an architecture only marks a part's `Role`.
+    """
+
+    def __init__(self, batch: DecoderBatch, weights: Mapping[str, Array], target: Target) -> None:
+        self._batch = batch
+        self._graph = batch.graph
+        self._weights = weights
+        self._target = target
+        self._attend = CachedAttention(batch)
+        self._path = ""
+        self._role = Role.PLAIN
+
+    def at(self, path: str = "", role: Role = Role.PLAIN) -> Self:
+        """A builder for a part of the model, such as `layers.0`. A role holds for everything inside that part."""
+        inner = copy.copy(self)
+        inner._path, inner._role = self._name(path), self._role | role
+        return inner
+
+    def has(self, name: str) -> bool:
+        return self._name(name) in self._weights
+
+    def weight(self, name: str) -> Array:
+        """A tensor of the checkpoint, in the type that it is stored in."""
+        return self._weights[self._name(name)]
+
+    def tied(self, embedding: str, head: str, tied: bool) -> tuple[str, str]:
+        """The names to read the embedding and the head from. If tied, either stands in for one that is not stored."""
+        if tied and not self.has(f"{head}.weight"):
+            return embedding, embedding
+        if tied and not self.has(f"{embedding}.weight"):
+            return head, head
+        return embedding, head
+
+    @property
+    def positions(self) -> Value:
+        """Each token's position in its sequence."""
+        return self._batch.positions
+
+    def embed(self, ids: Value, name: str, *, rows: int | None = None) -> Value:
+        """Look `ids` up in `name.weight`, which must have at least `rows` rows."""
+        table = self.weight(f"{name}.weight")
+        if table.ndim != 2 or len(table) < (rows or 0):
+            raise self._mismatch(name, table, f"{rows} rows")
+        # The table stays as it is stored: it is exact, and rows that are never looked up are never read from disk.
+        stored = self._graph.constant(table, self._name(name))
+        found = self._graph.op("Gather", stored, ids, name=self._name(name), width=table.shape[1])
+        return found.cast(self._target.dtype(self._role))
+
+    def linear(self, x: Value, *layers: str | Linear, bias: bool = False) -> Value:
+        """Apply `layer.weight`, and `layer.bias` if `bias` is set. Several layers run as one product, side by side."""
+        parts = [self._read_linear(layer, bias) if isinstance(layer, str) else layer for layer in layers]
+        for part in parts:
+            if part.weight.shape[1:] != (x.width,):
+                raise self._mismatch(part.name, part.weight, f"{x.width} inputs")
+        name = self._name("+".join(part.name for part in parts))
+        dtype = self._target.dtype(self._role)
+        weight = np.concatenate([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
+        offset = None
+        if any(part.bias is not None for part in parts):
+            biases = [np.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
+            offset = self._graph.constant(np.concatenate([b.astype(dtype) for b in biases]), f"{name}.bias")
+
+        x, (width, depth) = x.cast(dtype), weight.shape
+        if bits := self._target.bits(self._role):
+            levels, scales = quantize(weight, bits)
+            stored = self._graph.constant(levels, name), self._graph.constant(scales.astype(dtype), f"{name}.scales")
+            # Level 4 rounds activations to 8 bits, block by block. Without it a CPU is up to 50 times slower.
+            layout = {"K": depth, "N": width, "bits": bits, "block_size": BLOCK_SIZE, "accuracy_level": 4}
+            return self.op(
+                "com.microsoft:MatMulNBits", x, *stored, None, None, offset, name=name, width=width, **layout
+            )
+        matrix = self._graph.constant(weight.astype(dtype, copy=False), name)
+        return self.op("Gemm", x, matrix, offset, name=name, width=width, transB=1)
+
+    def head(self, x: Value, name: str) -> Value:
+        """The output head, applied to those tokens alone whose logits are wanted."""
+        wanted = self._batch.select(x, self._batch.wanted)
+        return self.at(role=Role.SENSITIVE).linear(wanted, name, bias=self.has(f"{name}.bias"))
+
+    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        return self._norm("LayerNormalization", x, name, epsilon, ["weight", "bias"])
+
+    def rms_norm(self, x: Value, name: str, epsilon: float, *, head_size: int | None = None) -> Value:
+        """With `head_size`, each head is normalised by itself."""
+        if head_size is None:
+            return self._norm("SimplifiedLayerNormalization", x, name, epsilon, ["weight"])
+        heads = self.op("Reshape", x, self._graph.ints([-1, head_size]), width=head_size)
+        assert x.width is not None
+        return self.op("Reshape", self.rms_norm(heads, name, epsilon), self._graph.ints([-1, x.width]), width=x.width)
+
+    def activation(self, x: Value, kind: Activation) -> Value:
+        op, attributes = _ACTIVATIONS[kind]
+        return self.op(op, x, **attributes)
+
+    def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        if sum(widths) != x.width:
+            raise ModelError(f"{self._path} has {x.width} features where config.json implies {sum(widths)}.")
+        first = self.op("Split", x, self._graph.ints(widths), width=widths[0], axis=-1)
+        return [first, *(self._graph.further_output(first, width) for width in widths[1:])]
+
+    def attention(self, *qkv: Value, heads: Heads, rotary: Rotary | None = None, window: int | None = None) -> Value:
+        """Self-attention over queries, keys and values, given apart or side by side in one value.
+
+        `window` is the number of latest tokens that a token sees, itself included.
+        """
+        found, expected = [part.width for part in qkv], list(heads.widths) if len(qkv) > 1 else [sum(heads.widths)]
+        if found != expected:
+            raise ModelError(f"{self._path} has {found} features where config.json implies {expected}.")
+        return self._attend(qkv, heads, self._path, rotary, window)
+
+    def constant(self, array: Array, name: str = "constant") -> Value:
+        """An array in the graph. Floats get the activations' type."""
+        typed = array if array.dtype.kind in "biu" else array.astype(self._target.dtype(self._role))
+        return self._graph.constant(typed, self._name(name))
+
+    def op(self, op: str, x: Value, *inputs: Value | None, **attributes: Any) -> Value:
+        """Any other ONNX operator, as `Tanh` or `com.microsoft:BiasGelu`. Pass `width` if it changes the width."""
+        return self._graph.op(op, x, *inputs, **{"name": self._path, "width": x.width, **attributes})
+
+    def _norm(self, op: str, x: Value, name: str, epsilon: float, parameters: list[str]) -> Value:
+        arrays = [self.weight(f"{name}.{parameter}") for parameter in parameters]
+        if arrays[0].shape != (x.width,):
+            raise self._mismatch(name, arrays[0], f"{x.width} features")
+        scales = [self._graph.constant(array.astype(x.dtype), self._name(name)) for array in arrays]
+        addition = x.producer
+        if addition is None or addition.op != "Add" or any(v is None or v.width != x.width for v in addition.inputs):
+            return self.op(op, x, *scales, name=self._name(name), axis=-1, epsilon=epsilon)
+        # A residual addition becomes part of the norm's node, which hands the sum on as its fourth output.
+        addition.op, addition.name = f"com.microsoft:Skip{op}", self._graph.unique(f"{self._name(name)}/Skip{op}")
+        addition.inputs += scales
+        addition.attributes = {"epsilon": epsilon}
+        addition.outputs = [addition.name, "", "", x.name]
+        return Value(self._graph, addition.name, x.dtype, x.width, addition)
+
+    def _read_linear(self, name: str, bias: bool) -> Linear:
+        return Linear(name, self.weight(f"{name}.weight"), self.weight(f"{name}.bias") if bias else None)
+
+    def _name(self, name: str) -> str:
+        return f"{self._path}.{name}".strip(".")
+
+    def _mismatch(self, name: str, array: Array, expected: str) -> ModelError:
+        return ModelError(f"{self._name(name)} has the shape {list(array.shape)}, where the model needs {expected}.")

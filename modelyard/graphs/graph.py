@@ -1,0 +1,122 @@
+"""A graph under construction: nodes as plain records, and weights that go to disk as soon as they are made."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Shape = Sequence[int | str]
+
+_INLINE_BYTES = 1024
+_ALIGNMENT = 4096  # a tensor that starts on a page is mapped, not copied
+
+
+@dataclass(eq=False)
+class Node:
+    op: str  # prefixed with its domain and a colon, unless it is standard
+    name: str
+    inputs: list["Value | None"]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in a graph. Activations are [tokens, width]: the real tokens of every row, with no padding."""
+
+    graph: "Graph" = field(repr=False)
+    name: str
+    dtype: np.dtype[Any]
+    width: int | None = None
+    producer: Node | None = field(default=None, repr=False)
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._combine("Add", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._combine("Mul", other)
+
+    def cast(self, dtype: DTypeLike) -> "Value":
+        if self.dtype == dtype:
+            return self
+        return self.graph.op("Cast", self, dtype=dtype, width=self.width, to=np.dtype(dtype))
+
+    def _combine(self, op: str, other: "Value | float") -> "Value":
+        if not isinstance(other, Value):
+            other = self.graph.constant(np.array(other, self.dtype))
+        dtype = np.promote_types(self.dtype, other.dtype)
+        return self.graph.op(op, self.cast(dtype), other.cast(dtype), width=self.width)
+
+
+class Stored(NamedTuple):
+    """Where a weight lies in the data file."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int
+    length: int
+
+
+class Graph:
+    def __init__(self, data: BinaryIO) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[tuple[Value, Shape]] = []
+        self.outputs: list[tuple[Value, Shape]] = []
+        self.constants: dict[str, Array | Stored] = {}
+        self._data = data
+        self._names: Counter[str] = Counter()
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
+        value = Value(self, name, np.dtype(dtype))
+        self.inputs.append((value, shape))
+        return value
+
+    def output(self, name: str, value: Value, shape: Shape) -> None:
+        assert value.producer is not None, "an output is computed by a node"
+        slots = value.producer.outputs
+        slots[slots.index(value.name)] = value.name = name
+        self.outputs.append((value, shape))
+
+    def constant(self, array: Array, name: str = "constant") -> Value:
+        name = self.unique(name)
+        if array.nbytes < _INLINE_BYTES:
+            self.constants[name] = array
+        else:
+            self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
+            self.constants[name] = Stored(array.dtype, array.shape, self._data.tell(), array.nbytes)
+            self._data.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return Value(self, name, array.dtype, array.shape[-1] if array.ndim else None)
+
+    def ints(self, values: int | Sequence[int]) -> Value:
+        return self.constant(np.array(values, np.int64))
+
+    def op(
+        self,
+        op: str,
+        *inputs: Value | None,
+        name: str = "",
+        dtype: DTypeLike | None = None,
+        width: int | None = None,
+        **attributes: Any,
+    ) -> Value:
+        """Add a node. Its result has the first input's type, unless `dtype` says otherwise."""
+        name = self.unique(f"{name}/{op.rpartition(':')[2]}".lstrip("/"))
+        node = Node(op, name, list(inputs), [name], attributes)
+        self.nodes.append(node)
+        first = next(value for value in inputs if value is not None)
+        return Value(self, name, first.dtype if dtype is None else np.dtype(dtype), width, node)
+
+    def further_output(self, first: Value, width: int | None = None) -> Value:
+        """One more result of the node that made `first`."""
+        node = first.producer
+        assert node is not None
+        node.outputs.append(f"{node.name}:{len(node.outputs)}")
+        return Value(self, node.outputs[-1], first.dtype, width, node)
+
+    def unique(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}#{self._names[name]}"

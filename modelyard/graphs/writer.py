@@ -1,0 +1,70 @@
+"""Turns a graph into an ONNX file. Only a first load imports this module, and with it `onnx`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from modelyard.graphs.graph import Array, Graph, Node, Shape, Stored, Value
+
+# onnx's own defaults run ahead of what ONNX Runtime loads.
+_OPSETS = {"": 21, "com.microsoft": 1}
+_IR_VERSION = 10
+
+
+def write_graph(graph: Graph, path: Path, data_name: str) -> None:
+    nodes = _needed(graph)
+    used = {value.name for node in nodes for value in node.inputs if value}
+    proto = helper.make_graph(
+        [_node(node) for node in nodes],
+        path.stem,
+        [_port(*port) for port in graph.inputs],
+        [_port(*port) for port in graph.outputs],
+        [_tensor(name, constant, data_name) for name, constant in graph.constants.items() if name in used],
+    )
+    opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
+    model = helper.make_model(proto, ir_version=_IR_VERSION, opset_imports=opsets, producer_name="modelyard")
+    path.write_bytes(model.SerializeToString())
+
+
+def _needed(graph: Graph) -> list[Node]:
+    """The nodes that some output depends on, in order."""
+    wanted = {value.name for value, _ in graph.outputs}
+    needed = []
+    for node in reversed(graph.nodes):
+        if wanted.intersection(node.outputs):
+            needed.append(node)
+            wanted.update(value.name for value in node.inputs if value)
+    return needed[::-1]
+
+
+def _node(node: Node) -> onnx.NodeProto:
+    domain, _, op = node.op.rpartition(":")
+    attributes: dict[str, Any] = {
+        key: helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
+        for key, value in node.attributes.items()
+    }
+    inputs = [value.name if value else "" for value in node.inputs]
+    while not inputs[-1]:
+        inputs.pop()
+    return helper.make_node(op, inputs, node.outputs, node.name, domain=domain, **attributes)
+
+
+def _port(value: Value, shape: Shape) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(value.name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _tensor(name: str, constant: Array | Stored, data_name: str) -> onnx.TensorProto:
+    if not isinstance(constant, Stored):
+        return numpy_helper.from_array(constant, name)
+    tensor = onnx.TensorProto(
+        name=name,
+        dims=constant.shape,
+        data_type=helper.np_dtype_to_tensor_dtype(constant.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+    )
+    for key, value in {"location": data_name, "offset": constant.offset, "length": constant.length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor

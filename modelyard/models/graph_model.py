@@ -1,0 +1,175 @@
+"""The base of models whose ONNX graphs are built from their weights."""
+
+import fnmatch
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, field_validator
+
+from modelyard import graphs
+from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
+from modelyard.errors import ConfigError, DeviceError, ModelError
+from modelyard.files import read_settings
+from modelyard.graphs.files import graph_files, new_graph
+from modelyard.graphs.graph import Graph
+from modelyard.graphs.precision import Target
+from modelyard.hub import Repository
+from modelyard.models.base import Model
+from modelyard.models.lookup import CONFIG_NAME
+from modelyard.models.weights import Weights, weight_files
+from modelyard.runtime import graph_cache
+from modelyard.runtime.devices import CUDA_PROVIDER, Device, choose_device, parse_device
+from modelyard.runtime.session import Session
+
+GraphRecipe = Callable[[Graph, Weights, Target], None]
+
+
+class Settings(Record):
+    """The keys of `config.json` that an architecture reads.
+
+    Declare every key that changes what the model computes. Where the graph implements only some values of one, type it
+    as a `Literal` of those, so that the others are refused.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+    quantization_config: None = None
+    pruned_heads: dict[str, Any] = {}
+
+    @field_validator("quantization_config", "pruned_heads", mode="before")
+    @classmethod
+    def _absent(cls, value: Any) -> Any:
+        if value:
+            raise ValueError("modelyard builds from whole, unquantised weights; use those, with `precision`")
+        return value
+
+
+class GraphModel(Model):
+    """Builds its graphs on first use, keeps them in the graph cache, and opens exported ones as they are."""
+
+    Settings: ClassVar[type[Settings]] = Settings
+    settings: Any
+
+    weights_prefix: ClassVar[str] = ""
+    """What some checkpoints put before every tensor's name, such as `model.`."""
+
+    unused_weights: ClassVar[tuple[str, ...]] = ()
+    """Patterns of tensors that are rightly left out. Any other that no graph reads means an unsupported setting."""
+
+    graph_names: ClassVar[tuple[str, ...]]
+    side_files: ClassVar[tuple[str, ...]] = (CONFIG_NAME,)
+    fp32_on_cuda: ClassVar[bool] = True
+
+    def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
+        super().__init__(model_dir, device="cpu", **options)
+        self._options = check(LoadOptions, options, origin="model")
+        self._folder = Path(model_dir).absolute()
+        self._export = FolderConfig.read(self._folder).export
+        self.checkpoint_config = read_settings(self._folder / CONFIG_NAME)
+        self.settings = check(
+            self.Settings,
+            self.checkpoint_config,
+            origin=f"{self._folder / CONFIG_NAME} is not supported",
+            error=ModelError,
+        )
+        self._device, self.precision = self._place(device)
+        self.device = str(self._device)
+        self.sessions = self._open_sessions(self._folder) if self._export else self._open_cached()
+
+    def recipes(self) -> Mapping[str, GraphRecipe]:
+        """How to build each of `graph_names`."""
+        raise NotImplementedError
+
+    @classmethod
+    def files(cls, repository: Repository) -> Iterable[str]:
+        if FolderConfig.read(repository.folder).export:
+            return [*cls.side_files, *(file for name in cls.graph_names for file in graph_files(name))]
+        return [*cls.side_files, *weight_files(repository)]
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
+        if cls.__init__.__module__.startswith("modelyard."):
+            check(LoadOptions, options, origin=origin, prefix=prefix)
+
+    def export(self, folder: Path, **options: Any) -> dict[str, Any]:
+        if options:
+            raise ConfigError(f"This model's export has no option {next(iter(options))!r}.")
+        for name in self.repository.files.intersection(
+            self.files(self.repository) if self._export else self.side_files
+        ):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self._folder / name, folder / name)
+        if not self._export:
+            self._build(folder)
+        return {"device": self._device.kind, "precision": self.precision}
+
+    def close(self) -> None:
+        self.sessions = {}
+
+    def _place(self, name: str | None) -> tuple[Device, Precision]:
+        precision, export = self._options.precision, self._export
+        if export:
+            asked = parse_device(name)
+            if precision not in (None, export.precision) or (asked and asked.kind != export.device):
+                raise ConfigError(
+                    f"{self._folder} was exported for {export.precision} on {export.device}, and runs only so. "
+                    "For another precision or device, export the source model again."
+                )
+            return choose_device(asked or export.device), export.precision
+
+        providers = [entry if isinstance(entry, str) else entry[0] for entry in self._options.providers or ()]
+        gpu_kernels = self.fp32_on_cuda or precision != "fp32"
+        device = choose_device(name, auto_gpu=gpu_kernels and CUDA_PROVIDER in (providers or [CUDA_PROVIDER]))
+        if device.kind == "cuda" and not gpu_kernels:
+            raise DeviceError("CUDA has no fused kernel for generation in fp32. Use precision='fp16', or device='cpu'.")
+        return device, precision or ("fp16" if device.kind == "cuda" else "fp32")
+
+    def _open_cached(self) -> dict[str, Session]:
+        key = graph_cache.GraphKey(
+            source=str(self._folder),
+            folder=str(self._folder.resolve()),
+            graph=f"{type(self).__name__}: {', '.join(self.graph_names)}",
+            precision=self.precision,
+            device=self._device.kind,
+            fingerprint=self._fingerprint(),
+        )
+        return graph_cache.load(key, self._build, self._open_sessions)
+
+    def _open_sessions(self, folder: Path) -> dict[str, Session]:
+        return {name: Session(folder / graph_files(name)[0], self._device, self._options) for name in self.graph_names}
+
+    def _build(self, folder: Path) -> None:
+        weights = Weights(self._folder, weight_files(self.repository), self.weights_prefix)
+        for name, recipe in self.recipes().items():
+            with new_graph(folder, name) as graph:
+                recipe(graph, weights, Target(self.precision, self._device.kind))
+        if unread := sorted(n for n in weights.unread if not any(fnmatch.fnmatch(n, p) for p in self.unused_weights)):
+            raise ModelError(
+                f"{self._folder} has {len(unread)} tensor(s), such as {unread[0]!r}, that {type(self).__name__} has no "
+                "place for. The checkpoint is of another kind, or does not match its config.json."
+            )
+
+    def _fingerprint(self) -> str:
+        """Everything that the graphs depend on: the settings, the weight files' identity, and the code that builds."""
+        stats = [(self._folder / name).stat() for name in weight_files(self.repository)]
+        weights = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        return f"{self.settings!r} {weights} {_code_digest(type(self))}"
+
+
+def _code_digest(cls: type) -> str:
+    files = sorted(Path(graphs.__file__).parent.glob("*.py"))
+    digest = hashlib.sha256()
+    for base in cls.__mro__[:-1]:
+        path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
+        if path.is_file():
+            files.append(path)
+        else:  # defined in a notebook, where the next run may define it differently
+            digest.update(os.urandom(16))
+    for path in files:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,106 @@
+"""A checkpoint's tensors, read one at a time from safetensors or PyTorch files."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from modelyard.errors import ModelError, require, suggest
+from modelyard.files import read_settings
+from modelyard.graphs.graph import Array
+from modelyard.hub import Repository
+
+_FORMATS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+def weight_files(repository: Repository, prefix: str = "") -> list[str]:
+    """The one set of weights to use: a single file, or an index and its shards."""
+    for name in (prefix + name for name in _FORMATS):
+        if name in repository.files:
+            return [name]
+        if (index := f"{name}.index.json") in repository.files:
+            repository.fetch([index])
+            match read_settings(repository.folder / index):
+                case {"weight_map": dict(places)}:
+                    shards = sorted({prefix + str(shard) for shard in places.values()})
+                case _:
+                    raise ModelError(f"{repository.folder / index} has no weight_map.")
+            if missing := [shard for shard in shards if shard not in repository.files]:
+                raise ModelError(f"{repository.source} lacks {missing[0]}, which {index} lists.")
+            return [index, *shards]
+    raise ModelError(
+        f"{repository.source} has no weights: it needs {prefix}{' or '.join(_FORMATS)}, whole or in shards."
+    )
+
+
+class Weights(Mapping[str, Array]):
+    """Tensors by name, less `prefix`, which checkpoints have or lack by the class that saved them."""
+
+    def __init__(self, folder: Path, names: list[str], prefix: str = "") -> None:
+        self._folder = folder
+        self._readers: dict[str, Callable[[], Array]] = {}
+        for name in names:
+            suffix = PurePosixPath(name).suffix
+            if suffix != ".json":
+                readers = (_safetensors if suffix == ".safetensors" else _pytorch)(folder / name)
+                self._readers |= {key.removeprefix(prefix): read for key, read in readers.items()}
+        self.unread = set(self._readers)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._readers:
+            near = suggest(name, self._readers)
+            raise ModelError(
+                f"The weights in {self._folder} lack {name!r}, which config.json calls for."
+                + (f" {near}" if near.startswith("Did") else "")
+            )
+        self.unread.discard(name)
+        try:
+            array = self._readers[name]()
+        except (TypeError, AttributeError) as error:  # a type that NumPy does not have
+            raise ModelError(f"Cannot read {name!r} in {self._folder}: {error}") from error
+        if array.dtype.name not in _FLOATS:
+            raise ModelError(f"{name!r} in {self._folder} is {array.dtype}. Weights must be {', '.join(_FLOATS)}.")
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def _safetensors(path: Path) -> dict[str, Callable[[], Array]]:
+    import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        file: Any = safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{path} is damaged or incomplete ({error}). Download or save it again.") from error
+    return {name: functools.partial(file.get_tensor, name) for name in file.offset_keys()}
+
+
+def _pytorch(path: Path) -> dict[str, Callable[[], Array]]:
+    import zipfile
+
+    import ml_dtypes
+
+    torch = require("torch", extra="torch", purpose=f"Reading {path.name}")
+    try:
+        state = dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except Exception as error:
+        raise ModelError(
+            f"{path} is damaged, or holds more than weights. modelyard never runs the code in a pickle."
+        ) from error
+
+    def read(tensor: Any) -> Array:
+        tensor = tensor.detach()
+        half = tensor.dtype == torch.bfloat16
+        array: Array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if half else tensor.numpy()
+        return array
+
+    return {name: functools.partial(read, tensor) for name, tensor in state.items()}

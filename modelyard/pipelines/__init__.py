@@ -1,0 +1,7 @@
+"""The base of pipelines and their builder. A task's own module registers its pipeline."""
+
+from modelyard.config import Options
+from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines.builder import build_pipeline, pipeline
+
+__all__ = ["Options", "Pipeline", "build_pipeline", "pipeline"]

@@ -1,0 +1,70 @@
+"""A call's options: checked once, then dealt out to the hooks."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from modelyard.config import LOAD_KEYS, Options, Record, check, field_names
+from modelyard.errors import ConfigError, suggest
+
+Keywords = dict[str, Any]
+
+
+class Handling(Record):
+    """The options that every pipeline takes."""
+
+    batch_size: int | None = Field(None, ge=1, le=65_536)
+    on_error: Literal["raise", "return"] = "raise"
+
+
+class Call(NamedTuple):
+    handling: Handling
+    preprocess: Keywords
+    forward: Keywords
+    postprocess: Keywords
+    stream: Keywords
+
+
+def overlay(record: type, *levels: Mapping[str, Any]) -> Keywords:
+    """Merge options, from the lowest precedence to the highest."""
+    return functools.reduce((record if issubclass(record, Options) else Options).overlay, levels, {})
+
+
+def take_handling(options: Mapping[str, Any], origin: str, prefix: str = "") -> tuple[Handling, Keywords]:
+    """Part the options that every pipeline takes from its own."""
+    if loading := sorted(options.keys() & {*LOAD_KEYS, "device"}):
+        raise ConfigError(
+            f"{origin}: '{prefix}{loading[0]}' says how the model is loaded. "
+            "Give it to build_pipeline, or in a config's model section."
+        )
+    common = {key: value for key, value in options.items() if key in Handling.model_fields}
+    return check(Handling, common, origin=origin, prefix=prefix), {k: v for k, v in options.items() if k not in common}
+
+
+def check_options(
+    record: type, options: Mapping[str, Any], origin: str, prefix: str = "", *, partial: bool = False
+) -> Any:
+    names = field_names(record)
+    if unknown := [key for key in options if key not in names]:
+        valid = [*names, *Handling.model_fields, *LOAD_KEYS]
+        raise ConfigError(
+            f"{origin}: " + " ".join(f"unknown option '{prefix}{k}'. {suggest(k, valid)}" for k in unknown)
+        )
+    return check(record, options, origin=origin, prefix=prefix, partial=partial)
+
+
+def keywords_for(hook: Callable[..., Any], options: Any) -> Keywords:
+    """A hook gets the options that it names, all of them for `**options`, or the record itself as `options`."""
+    names, takes_all = _parameters(hook)
+    fields = {name: getattr(options, name) for name in field_names(type(options)) if takes_all or name in names}
+    return {**fields, "options": options} if "options" in names else fields
+
+
+@functools.cache
+def _parameters(hook: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    parameters = inspect.signature(hook).parameters.values()
+    named = frozenset(p.name for p in parameters if p.kind is not p.VAR_KEYWORD)
+    return named, len(named) < len(parameters)

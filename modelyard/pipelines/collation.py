@@ -1,0 +1,89 @@
+"""Joins preprocessed items into batches, and splits a batch's outputs again."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelyard.errors import PipelineError
+from modelyard.pipelines.items import Failure, attempt
+
+BATCHES_AHEAD = 16  # how many batches' worth of items are read at once, to find those that go well together
+
+
+def collate(items: Sequence[Any], padding: Mapping[str, Any], fill: Any = None) -> Any:
+    """Arrays are joined along their first axis, within mappings and tuples too. Anything else becomes a list."""
+    first = items[0]
+    if isinstance(first, Mapping):
+        return {key: collate([item[key] for item in items], padding, padding.get(key)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(collate(parts, padding) for parts in zip(*items, strict=True))
+    if not isinstance(first, np.ndarray):
+        return list(items)
+    if any(item.shape[:1] != (1,) for item in items):
+        raise PipelineError(f"To be batched, preprocessed arrays need a leading axis of 1. One is {first.shape}.")
+    if fill is None:
+        return np.concatenate(items)
+    batch = np.full((len(items), *np.max([item.shape[1:] for item in items], axis=0).astype(int)), fill, first.dtype)
+    for row, item in enumerate(items):
+        batch[row : row + 1][tuple(slice(length) for length in item.shape)] = item
+    return batch
+
+
+def split(outputs: Any, count: int) -> list[Any]:
+    """Each item's share: arrays keep a leading axis of 1, lists give one element, and other values go to all."""
+    if isinstance(outputs, Mapping):
+        shares = {key: split(value, count) for key, value in outputs.items()}
+        return [{key: share[row] for key, share in shares.items()} for row in range(count)]
+    if isinstance(outputs, tuple):
+        parts = [split(part, count) for part in outputs]
+        return [tuple(part[row] for part in parts) for row in range(count)]
+    if not isinstance(outputs, list) and not (isinstance(outputs, np.ndarray) and outputs.ndim):
+        return [outputs] * count
+    if len(outputs) != count:
+        raise PipelineError(f"forward returned {len(outputs)} rows for a batch of {count}.")
+    return outputs if isinstance(outputs, list) else [outputs[row : row + 1].copy() for row in range(count)]
+
+
+def layout(item: Any, padding: Mapping[str, Any], padded: bool = False) -> Hashable:
+    """Items of equal layout can share a batch."""
+    if isinstance(item, Mapping):
+        return frozenset((key, layout(value, padding, key in padding)) for key, value in item.items())
+    if isinstance(item, tuple):
+        return tuple(layout(part, padding) for part in item)
+    return (item.dtype, item.ndim if padded else item.shape) if isinstance(item, np.ndarray) else None
+
+
+def size(item: Any) -> int:
+    if isinstance(item, Mapping | tuple):
+        return sum(map(size, item.values() if isinstance(item, Mapping) else item))
+    return item.size if isinstance(item, np.ndarray) else 0
+
+
+def run_in_batches(
+    items: Iterable[Any], batch_size: int, group: Callable[[Any], Hashable], run: Callable[[list[Any]], list[Any]]
+) -> Iterator[Any]:
+    """Yield each item's output, or its `Failure`, in order. Items of one `group` and of like size run together."""
+    items = iter(items)
+    while window := list(itertools.islice(items, batch_size * BATCHES_AHEAD if batch_size > 1 else 1)):
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for place, item in enumerate(window):
+            if not isinstance(item, Failure):
+                groups[group(item)].append(place)
+        for places in groups.values():
+            places.sort(key=lambda place: size(window[place]))
+            for start in range(0, len(places), batch_size):
+                batch = places[start : start + batch_size]
+                for place, output in zip(batch, _isolating(run, [window[place] for place in batch]), strict=True):
+                    window[place] = output
+        yield from window
+
+
+def _isolating(run: Callable[[list[Any]], list[Any]], batch: list[Any]) -> list[Any]:
+    """When a batch fails, run its items alone, so that only those at fault fail."""
+    outputs = attempt(run, batch)
+    if not isinstance(outputs, Failure):
+        return list(outputs)
+    return [outputs] if len(batch) == 1 else [_isolating(run, [item])[0] for item in batch]

@@ -1,0 +1,53 @@
+"""text-generation: continue a text, or answer a conversation."""
+
+from typing import Any
+
+from modelyard.errors import InputError
+from modelyard.generation import GenerationOptions
+from modelyard.generation.options import DEFAULT_NEW_TOKENS
+from modelyard.pipelines.generating import GeneratingPipeline, Prompt
+from modelyard.preprocessors.text import is_conversation
+from modelyard.registry import PIPELINES
+from modelyard.tasks import Tasks
+
+
+class TextGenerationOptions(GenerationOptions):
+    return_full_text: bool = False
+    truncation: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+@PIPELINES.register_module(Tasks.text_generation, module_name=Tasks.text_generation)
+class TextGenerationPipeline(GeneratingPipeline):
+    Options = TextGenerationOptions
+
+    def preprocess(self, inputs: Any, options: TextGenerationOptions) -> Prompt:
+        template = {"chat_template_kwargs": options.chat_template_kwargs} if options.chat_template_kwargs else {}
+        encoded = self.preprocessor(inputs, **template)
+        tokens = encoded["input_ids"][0].tolist() or self._start_of_text()
+        self._check_vocabulary(tokens)
+        kept = self._fit(tokens, options)
+        return Prompt(kept, truncated=len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text)
+
+    def _is_one_input(self, inputs: object) -> bool:
+        return is_conversation(inputs) or super()._is_one_input(inputs)
+
+    def _start_of_text(self) -> list[int]:
+        for token in (self.model.generation_config.get("bos_token_id"), self.tokenizer.id_of("bos_token")):
+            if token is not None:
+                return [token]
+        raise InputError("The prompt is empty, and this model has no start-of-text token to begin from.")
+
+    def _fit(self, tokens: list[int], options: TextGenerationOptions) -> list[int]:
+        """A prompt is cut at its start, so that the continuation follows what came last. BOS stays."""
+        limit = self.model.max_positions
+        if len(tokens) <= limit:
+            return tokens
+        if not options.truncation:
+            raise InputError(
+                f"The prompt has {len(tokens):,} tokens, and the model takes {limit:,}. "
+                "Shorten it, or pass truncation=True to keep its end."
+            )
+        start, _ = self.tokenizer.frame
+        room = min(options.max_new_tokens or DEFAULT_NEW_TOKENS, limit // 2)
+        return start + tokens[len(start) + room - limit :]

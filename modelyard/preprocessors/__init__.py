@@ -1,0 +1,7 @@
+"""From users' inputs to arrays, and from tokens back to text."""
+
+from modelyard.preprocessors.base import Preprocessor
+from modelyard.preprocessors.text import TextPreprocessor
+from modelyard.preprocessors.tokenizer import Tokenizer
+
+__all__ = ["Preprocessor", "TextPreprocessor", "Tokenizer"]

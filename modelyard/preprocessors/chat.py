@@ -1,0 +1,124 @@
+"""Conversations, rendered by a checkpoint's chat template in Jinja's sandbox."""
+
+import functools
+import json
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from modelyard.errors import InputError, ModelError
+from modelyard.preprocessors.tokenizer import MAX_CHARACTERS, Tokenizer
+
+MAX_DEPTH = 32
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self._folder = folder
+        self._tokenizer = tokenizer
+
+    def encode(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> tuple[str, list[int]]:
+        """The prompt that asks for the next reply, and its tokens. The template alone decides on special tokens.
+
+        A message may spell one, as `<|im_end|>`. That stays text, or its author could end the turn and speak as the
+        system. Such spellings are broken by a mark until the template's own special tokens have been found.
+        """
+        tokenizer, mark = self._tokenizer, f"\uf8ff{secrets.token_hex(8)}"
+
+        def disarm(text: str) -> str:
+            return tokenizer.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], text)
+
+        checked = [_plain(_checked(message, place), disarm) for place, message in enumerate(messages)]
+        prompt = self._render(checked, _plain(variables, str))
+        if mark not in prompt:
+            return prompt, tokenizer.encode(prompt, add_special_tokens=False)
+        ids = []
+        for piece in tokenizer.special_pattern.split(prompt):
+            special = tokenizer.special_ids.get(piece)
+            ids += tokenizer.encode_literally(piece.replace(mark, "")) if special is None else [special]
+        return prompt.replace(mark, ""), ids
+
+    def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        template = self._template
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
+        pieces, length = [], 0
+        try:
+            for piece in template.generate({**defaults, **variables, "messages": messages}):
+                pieces.append(piece)
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    raise ValueError(f"the prompt passes the limit of {MAX_CHARACTERS:,} characters")
+        except Exception as error:
+            raise InputError(f"The model's chat template refused the conversation: {error}") from error
+        return "".join(pieces)
+
+    @functools.cached_property
+    def _template(self) -> Any:
+        file = self._folder / "chat_template.jinja"
+        source = file.read_text(encoding="utf-8-sig") if file.exists() else self._tokenizer.config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        if not source:
+            raise InputError("This model has no chat template. Give it text, or choose an instruction-tuned model.")
+        try:
+            return _environment().from_string(source)
+        except Exception as error:
+            raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
+
+
+def _checked(message: object, place: int) -> Message:
+    match message:
+        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": [_, *_]}:
+            assert isinstance(message, Mapping)
+            return message
+        case {"role": str(), "content": [*parts]} if all(_is_text_part(part) for part in parts):
+            assert isinstance(message, Mapping)
+            return {**message, "content": "".join(part["text"] for part in parts)}
+    raise InputError(f"Message {place} needs a 'role' and a 'content', both text.")
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _plain(value: Any, on_text: Callable[[str], str], depth: int = 0) -> Any:
+    """Only JSON's types reach a template, since the sandbox would let it call any other object's methods."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The conversation nests deeper than {MAX_DEPTH} levels.")
+    if isinstance(value, str):
+        return on_text(str.__str__(value))
+    if isinstance(value, Mapping):
+        return {on_text(str(key)): _plain(item, on_text, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, on_text, depth + 1) for item in value]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    raise InputError(f"A chat template takes text, numbers, lists and mappings, not {type(value).__name__}.")
+
+
+@functools.cache
+def _environment() -> Any:
+    """The settings, filters and functions that transformers gives to templates."""
+    from jinja2 import ext, nodes, parser, sandbox
+
+    class GenerationTag(ext.Extension):
+        """`{% generation %}` marks the assistant's part for training, and changes no text."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def raise_exception(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, GenerationTag]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+    return environment

@@ -1,0 +1,130 @@
+"""Memory for attention caches, which graphs update in place."""
+
+import functools
+import math
+import mmap
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from modelyard.config import LoadOptions
+from modelyard.errors import DeviceError
+from modelyard.runtime.devices import Device
+from modelyard.runtime.library import onnxruntime
+from modelyard.runtime.session import Array, Session, View
+
+
+class CacheShape(NamedTuple):
+    tensors: int  # a key and a value for each layer
+    rows: int
+    heads: int
+    capacity: int  # positions
+    head_size: int
+
+
+class Buffer(ABC):
+    """One zeroed block that holds all of a cache's tensors. The leading rows of each tensor are contiguous."""
+
+    address: int
+
+    def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, device
+
+    def view(self, tensor: int, rows: int, first_row: int = 0) -> View:
+        row_bytes = math.prod(self.shape[2:]) * self.dtype.itemsize
+        offset = (tensor * self.shape.rows + first_row) * row_bytes
+        return View(self.device, self.dtype, (rows, *self.shape[2:]), self.address + offset)
+
+    @abstractmethod
+    def copy_row(self, source: int, target: int, length: int) -> None:
+        """Copy a row's first `length` positions, at least."""
+
+    @abstractmethod
+    def write_row(self, row: int, values: Array) -> None:
+        """Store [tensors, heads, length, head size] at the start of a row."""
+
+    @abstractmethod
+    def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
+        """A larger buffer with the same content, given how many positions of which rows are in use."""
+
+
+class HostBuffer(Buffer):
+    def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
+        super().__init__(shape, dtype, device)
+        size = math.prod(shape) * dtype.itemsize
+        try:
+            # Unlike np.zeros, which asks for huge pages, this takes memory only for the positions that get written.
+            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise DeviceError(f"No memory for a {size >> 20:,} MiB cache. Lower batch_size.") from error
+        self._array = np.frombuffer(memory, dtype).reshape(shape)
+        self.address = self._array.ctypes.data
+
+    def copy_row(self, source: int, target: int, length: int) -> None:
+        self._array[:, target, :, :length] = self._array[:, source, :, :length]
+
+    def write_row(self, row: int, values: Array) -> None:
+        self._array[:, row, :, : values.shape[2]] = values
+
+    def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
+        larger = type(self)(shape, self.dtype, self.device)
+        for row, length in lengths.items():
+            larger.write_row(row, self._array[:, row, :, :length])
+        return larger
+
+
+class DeviceBuffer(Buffer):
+    """Memory that NumPy cannot reach. Every copy is a run of a one-node graph, so nothing travels through the host."""
+
+    def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
+        super().__init__(shape, dtype, device)
+        try:
+            self._value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, *device)
+        except Exception as error:
+            raise DeviceError(f"No memory on {device} for the cache. Lower batch_size. {error}") from error
+        self.address = self._value.data_ptr()
+        zero = np.zeros((1,) * len(shape), dtype)
+        self._copy(View.of(zero), self._whole())
+
+    def copy_row(self, source: int, target: int, length: int) -> None:
+        for tensor in range(self.shape.tensors):
+            self._copy(self.view(tensor, 1, source), self.view(tensor, 1, target))
+
+    def write_row(self, row: int, values: Array) -> None:
+        for tensor, part in enumerate(np.ascontiguousarray(values)):
+            self._copy(View.of(part[None]), self.view(tensor, 1, row))
+
+    def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
+        larger = type(self)(shape, self.dtype, self.device)
+        self._copy(self._whole(), larger._whole())
+        return larger
+
+    def _whole(self) -> View:
+        return View(self.device, self.dtype, self.shape, self.address)
+
+    def _copy(self, source: View, target: View) -> None:
+        """Copy to the start of each of the target's axes, and zero the rest."""
+        binding = _pad_session(self.dtype, self.device).bind()
+        binding.input("source", source)
+        binding.output("target", target)
+        after = np.subtract(target.shape, source.shape, dtype=np.int64)
+        binding.run({"pads": np.concatenate([np.zeros_like(after), after])})
+
+
+@functools.cache
+def _pad_session(dtype: np.dtype[Any], device: Device) -> Session:
+    from onnx import TensorProto, helper
+
+    element = helper.np_dtype_to_tensor_dtype(dtype)
+    source, target = (helper.make_tensor_value_info(name, element, None) for name in ("source", "target"))
+    pads = helper.make_tensor_value_info("pads", TensorProto.INT64, None)
+    graph = helper.make_graph(
+        [helper.make_node("Pad", ["source", "pads"], ["target"])], "copy", [source, pads], [target]
+    )
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    return Session(model.SerializeToString(), device, LoadOptions(threads=1))
+
+
+def allocate(shape: CacheShape, dtype: np.dtype[Any], device: Device) -> Buffer:
+    return (HostBuffer if device.kind == "cpu" else DeviceBuffer)(shape, dtype, device)

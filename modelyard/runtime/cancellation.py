@@ -1,0 +1,23 @@
+"""Lets a cancelled asyncio task stop the blocking call that a worker thread runs for it."""
+
+import contextvars
+import threading
+
+_flag: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
+
+
+class Cancelled(BaseException):
+    """Unwinds work that nobody waits for any more. Like KeyboardInterrupt, it is not an item's failure."""
+
+
+def cancellable_context() -> tuple[contextvars.Context, threading.Event]:
+    """A copy of the current context, and the event that makes `check` raise within it."""
+    context, event = contextvars.copy_context(), threading.Event()
+    context.run(_flag.set, event)
+    return context, event
+
+
+def check() -> None:
+    event = _flag.get()
+    if event is not None and event.is_set():
+        raise Cancelled

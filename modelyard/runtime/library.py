@@ -1,0 +1,45 @@
+"""The only import of ONNX Runtime, and what is known of its installation."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from modelyard.errors import DeviceError
+
+WHEELS = ("onnxruntime", "onnxruntime-gpu")
+
+
+@functools.cache
+def onnxruntime() -> Any:
+    """The `onnxruntime` module, with telemetry off unless the user has set the variable."""
+    telemetry_off = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise DeviceError(f"ONNX Runtime does not load: {error}. {wheel_conflict() or 'Reinstall it.'}") from error
+
+    if telemetry_off:
+        onnxruntime.disable_telemetry_events()  # the variable comes too late if the program imported it first
+    return onnxruntime
+
+
+def installed_wheels() -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {}
+    for name in WHEELS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def wheel_conflict() -> str | None:
+    """How to repair an install that has both wheels, or None if it does not."""
+    if len(installed_wheels()) < len(WHEELS):
+        return None
+    return (
+        "Both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other's files. Repair it with:\n"
+        "  pip uninstall -y onnxruntime onnxruntime-gpu\n"
+        "  pip install onnxruntime-gpu"
+    )

@@ -1,0 +1,112 @@
+"""An ONNX Runtime session that is on the device it says, and whose failures are modelyard's errors."""
+
+import contextlib
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modelyard.config import LoadOptions
+from modelyard.errors import ConfigError, DeviceError, ModelError, suggest
+from modelyard.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
+from modelyard.runtime.library import onnxruntime
+from modelyard.runtime.process import Owner, keep_after_fork
+from modelyard.runtime.session_options import make_session_options
+
+Array = NDArray[Any]
+
+
+class Port(NamedTuple):
+    """A graph's input or output. An axis whose size varies is given by name."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[Any, ...]
+
+
+class View(NamedTuple):
+    """Contiguous memory that a graph reads or writes in place. Whoever made the view keeps the memory alive."""
+
+    device: Device
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    address: int
+
+    @classmethod
+    def of(cls, array: Array) -> "View":
+        return cls(Device("cpu"), array.dtype, array.shape, array.ctypes.data)
+
+
+class Session:
+    def __init__(self, graph: Path | bytes, device: Device, options: LoadOptions) -> None:
+        self.device = device
+        self._name = graph.name if isinstance(graph, Path) else "a graph"
+        providers = _providers(device, options)
+        session_options = make_session_options(options)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):  # it prints there when a provider fails
+                self._session = onnxruntime().InferenceSession(graph, session_options, providers, enable_fallback=0)
+        except Exception as error:
+            raise ModelError(f"ONNX Runtime cannot load {self._name}: {error}") from error
+        keep_after_fork(self._session)
+        self._owner = Owner()
+        if missing := [name for name, _ in providers if name not in self._session.get_providers()]:
+            raise DeviceError(f"{missing[0]} did not start. Run `modelyard doctor` to see what is missing.")
+        self.inputs = {port.name: _port(port) for port in self._session.get_inputs()}
+        self.outputs = {port.name: _port(port) for port in self._session.get_outputs()}
+
+    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Array]:
+        self._owner.check()
+        try:
+            results: list[Array] = self._session.run(outputs, feeds)
+        except Exception as error:
+            raise ModelError(f"{self._name} failed: {error}") from error
+        return results
+
+    def bind(self) -> "Binding":
+        self._owner.check()
+        return Binding(self._session, self._name)
+
+
+class Binding:
+    """Inputs and outputs that stay bound from one run to the next."""
+
+    def __init__(self, session: Any, name: str) -> None:
+        self._session = session
+        self._name = name
+        self._binding = session.io_binding()
+
+    def input(self, name: str, view: View) -> None:
+        self._binding.bind_input(name, *view.device, view.dtype, view.shape, view.address)
+
+    def output(self, name: str, view: View) -> None:
+        self._binding.bind_output(name, *view.device, view.dtype, view.shape, view.address)
+
+    def run(self, feeds: Mapping[str, Array]) -> None:
+        for name, array in feeds.items():
+            self._binding.bind_cpu_input(name, array)
+        try:
+            self._session.run_with_iobinding(self._binding)
+        except Exception as error:
+            raise ModelError(f"{self._name} failed: {error}") from error
+
+
+def _providers(device: Device, options: LoadOptions) -> list[tuple[str, dict[str, Any]]]:
+    chosen = options.providers or [CUDA_PROVIDER if device.kind == "cuda" else CPU_PROVIDER]
+    providers = dict((entry, {}) if isinstance(entry, str) else entry for entry in chosen)
+    available = onnxruntime().get_available_providers()
+    for name in providers:
+        if name not in available:
+            raise ConfigError(f"providers: this ONNX Runtime has no {name!r}. {suggest(name, available)}")
+    if (CUDA_PROVIDER in providers) != (device.kind == "cuda"):
+        raise ConfigError(f"providers {list(providers)} do not go with the device {device}.")
+    if device.kind == "cuda":
+        providers[CUDA_PROVIDER] = {**providers[CUDA_PROVIDER], "device_id": device.number}
+    return list(providers.items())
+
+
+def _port(port: Any) -> Port:
+    element = port.type.removeprefix("tensor(").removesuffix(")")
+    return Port(np.dtype("float32" if element == "float" else element), tuple(port.shape))

@@ -1,0 +1,44 @@
+"""How many threads a session gets. ONNX Runtime's default counts the host's cores, whatever this process may use."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each physical core that this process may run on, within its container's CPU quota."""
+    if sys.platform != "linux":
+        return max(1, (os.cpu_count() or 1) // 2)
+    cores = {_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}
+    return max(1, min([len(cores), *map(math.floor, _quotas(root))]))
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    """Hyper-threads of one core share its arithmetic units, so they count once."""
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU limits of this process's control groups and of their parents, in cgroup v2 and v1."""
+    mount = root / "sys/fs/cgroup"
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                base, names = mount, ["cpu.max"]
+            elif "cpu" in controllers.split(","):
+                base, names = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with contextlib.suppress(OSError):
+                    quota, period = " ".join((base / folder / name).read_text() for name in names).split()
+                    if quota not in ("max", "-1"):
+                        yield int(quota) / int(period)

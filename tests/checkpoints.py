@@ -1,0 +1,78 @@
+"""Tiny random checkpoints, saved by transformers, with tokenizers small enough to match."""
+
+import functools
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+VOCABULARY_SIZE = 384
+CORPUS = [
+    "Once upon a time there was a quick brown fox, and the fox jumps over the lazy dog.",
+    "Hello there! How are you today? The weather in the mountains is cold and bright.",
+    "A model reads tokens and writes tokens, one after another, until it has to stop.",
+    "She sells sea shells on the sea shore, while he paints seven small yellow boats.",
+]
+
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+CAUSAL = {
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "sliding_window": 8},
+    "qwen2": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 32},
+}
+
+
+@functools.cache
+def tiny_tokenizer():
+    """Byte-level BPE that adds BOS, with a chat template that adds it too."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(CORPUS, trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def randomize(model, seed=0):
+    """transformers starts norms at one and biases at zero, which would hide a graph that left them out."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.15 + is_gain)
+    return model.eval()
+
+
+def save_causal(folder, model_type="llama", *, seed=0, **settings):
+    """Save a checkpoint in `folder`, and return transformers' model as the reference."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokens = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(model_type, **{**tokens, **CAUSAL[model_type], **settings})
+    model = randomize(AutoModelForCausalLM.from_config(config), seed)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return model
