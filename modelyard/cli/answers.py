@@ -50,14 +50,15 @@ def converse(pipe: "Pipeline", rows: Iterable[Row], *, chat: bool, as_json: bool
 
 
 def _answer(pipe: "Pipeline", row: Row, value: Any, as_json: bool) -> Mapping[str, Any]:
+    """Print one input's answer. Return its fields, of which a result that is not a mapping has none."""
     if row.error:
         raise InputError(row.error)
     if as_json:
-        result: Mapping[str, Any] = pipe(value)
-        emit(to_json(result))
-        return result
+        whole = pipe(value)
+        emit(to_json(whole))
+        return _fields(whole)
 
-    result = _stream(pipe.stream_generate(value))
+    result = _fields(_stream(pipe.stream_generate(value)))
     if result.get(OutputKeys.TRUNCATED):
         warn(f"Input {row.line} was too long for the model, and was cut.")
     if result.get(OutputKeys.FINISH_REASON) == "length" and sys.stdout.isatty():
@@ -65,13 +66,17 @@ def _answer(pipe: "Pipeline", row: Row, value: Any, as_json: bool) -> Mapping[st
     return result
 
 
-def _stream(chunks: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
+def _fields(result: object) -> Mapping[str, Any]:
+    return result if isinstance(result, Mapping) else {}
+
+
+def _stream(chunks: Iterable[Any]) -> object:
     """Print deltas as they come or, for a task that has none, the last chunk as JSON. Return that chunk."""
-    chunk: Mapping[str, Any] = {}
+    chunk = None
     streamed = False
     try:
         for chunk in chunks:
-            if OutputKeys.DELTA in chunk:
+            if OutputKeys.DELTA in _fields(chunk):
                 emit(chunk[OutputKeys.DELTA], end="")
                 streamed = True
     finally:

@@ -79,7 +79,11 @@ class ResultsFile:
     def append(self, row: Row, outcome: object) -> None:
         """Record a row's result, or the ModelyardError that took its place."""
         head = {"index": self.written, "line": row.line, "input": row.value}
-        record = head | ({"error": outcome.args[0]} if isinstance(outcome, ModelyardError) else {"result": outcome})
+        if isinstance(outcome, ModelyardError):
+            outcome.index = None  # it counts from the start of a call, not of the file
+            record = head | {"error": str(outcome)}
+        else:
+            record = head | {"result": outcome}
         try:
             line = to_json(record)
         except PipelineError as error:
