@@ -52,7 +52,9 @@ def modelscope(loopback_only: None, tmp_path: Path, monkeypatch: pytest.MonkeyPa
     with ModelScopeHub() as server:
         for name, value in server.environment(tmp_path / "modelscope").items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr("modelscope_hub._legacy_api.REPO_TREE_PAGE_MAX_ATTEMPTS", 1)  # retries take 7 s
+        # The client backs off for up to half a minute before it reports a failure.
+        monkeypatch.setattr("modelscope_hub._legacy_api.REPO_TREE_PAGE_MAX_ATTEMPTS", 1)
+        monkeypatch.setattr("modelscope_hub._download.DOWNLOAD_RETRY_TIMES", 0)
         yield server
 
 
