@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -13,7 +14,7 @@ class ModelyardError(Exception):
     index: int | None = None
 
     def __str__(self) -> str:
-        message = super().__str__()
+        message = Exception.__str__(self)  # KeyError's would put it in quotes
         return message if self.index is None else f"Input {self.index}: {message}"
 
 
@@ -25,7 +26,7 @@ class InputError(ModelyardError, ValueError):
     """An input cannot be processed."""
 
 
-class RegistryError(ModelyardError, LookupError):
+class RegistryError(ModelyardError, KeyError):
     """A name is not registered, or is registered twice."""
 
 
@@ -64,9 +65,20 @@ def warn(message: str) -> None:
 def suggest(name: object, names: Iterable[str]) -> str:
     """A sentence that offers the valid names nearest to `name`, or all of them when none is near."""
     valid = sorted(set(names))
-    if near := difflib.get_close_matches(str(name).lower(), valid, n=3):
-        return f"Did you mean {' or '.join(map(repr, near))}?"
+    folded = {each.casefold(): each for each in valid}
+    if near := difflib.get_close_matches(str(name).casefold(), folded, n=3):
+        return f"Did you mean {' or '.join(repr(folded[each]) for each in near)}?"
     return f"Choose from: {', '.join(valid)}." if valid else "There are none."
+
+
+@contextmanager
+def blaming(origin: str, note: str = "") -> Iterator[None]:
+    """Say where a wrong name or value came from. `note` is added when a name is not registered."""
+    try:
+        yield
+    except (ConfigError, DeviceError, RegistryError) as error:
+        error.args = (f"{origin}: {error}{note if isinstance(error, RegistryError) else ''}",)
+        raise
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -39,7 +39,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
+def staged_folder(target: Path, advice: str = "") -> Iterator[Path]:
     """Yield an empty folder beside `target`, and put it in `target`'s place once the block has filled it."""
     staging, previous = (target.with_name(f".{target.name}.{uuid.uuid4().hex}{STAGING_SUFFIX}") for _ in range(2))
     try:
@@ -52,9 +52,9 @@ def staged_folder(target: Path) -> Iterator[Path]:
             target.rename(previous)
         staging.rename(target)
     except OSError as error:
-        raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
+        raise StorageError(f"Cannot write {target}: {error.strerror or error}. {advice}".strip()) from error
     finally:
-        if previous.exists() and not target.exists():
+        if os.path.exists(previous) and not os.path.exists(target):  # noqa: PTH110  (Path.exists can raise)
             previous.rename(target)
         shutil.rmtree(staging, ignore_errors=True)
         shutil.rmtree(previous, ignore_errors=True)

@@ -10,6 +10,7 @@ from modelyard.config.records import Record, check
 from modelyard.config.user import preprocessor_steps
 from modelyard.errors import ModelError
 from modelyard.files import read_settings
+from modelyard.tasks import canonical
 
 FILE_NAME = "configuration.json"
 FORMAT_VERSION = 1
@@ -20,6 +21,8 @@ class Export(Record):
 
     device: Literal["cpu", "cuda"]
     precision: Precision
+    source: str | None = None  # the hub model that they came from
+    revision: str | None = None
 
 
 class Saved(Record):
@@ -63,6 +66,10 @@ class FolderConfig(Record):
                     "Upgrade modelyard."
                 )
         return check(cls, values, origin=str(path), error=ModelError)
+
+    def serves(self, task: str | None) -> bool:
+        """Whether its choices hold for this task. They do not if they were made for another."""
+        return canonical(self.task) in (None, task)
 
     @property
     def export(self) -> Export | None:

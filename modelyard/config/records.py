@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
@@ -20,9 +20,14 @@ class Record(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
     )
 
+    neighbours: ClassVar[tuple[str, ...]] = ()
+    """Keys that are written beside this record's own, and so may be what a misspelt key meant."""
+
 
 class Options(Record):
     """The base of a pipeline's options: declare each as a typed field with a default."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
 
     @classmethod
     def overlay(cls, lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,6 +38,8 @@ class Options(Record):
 def field_names(record: type[Any]) -> list[str]:
     if issubclass(record, BaseModel):
         return list(record.model_fields)
+    if not dataclasses.is_dataclass(record):
+        raise ConfigError(f"{record.__qualname__} must extend modelyard.pipelines.Options, or be a dataclass.")
     return [field.name for field in dataclasses.fields(record)]
 
 
@@ -52,7 +59,8 @@ def check(
     """
     names = field_names(record)
     unknown = [] if _takes_any_key(record) else [key for key in values if key not in names]
-    problems = [f"unknown key '{prefix}{key}'. {suggest(key, names)}" for key in unknown]
+    valid = [*names, *getattr(record, "neighbours", ())]
+    problems = [f"unknown key '{prefix}{key}'. {suggest(key, valid)}" for key in unknown]
     made: Any = None
     try:
         made = _adapter(cast(Any, record)).validate_python({k: v for k, v in values.items() if k not in unknown})

@@ -1,8 +1,6 @@
 """A user's config: a file, or a mapping of the same shape."""
 
-import importlib
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +8,9 @@ from typing import Any
 from pydantic import field_validator
 
 from modelyard.config.formats import parse_file
+from modelyard.config.imports import import_listed
 from modelyard.config.records import Record, check
-from modelyard.errors import ConfigError
+from modelyard.errors import ConfigError, blaming
 
 
 class UserConfig(Record):
@@ -54,7 +53,7 @@ def preprocessor_steps(section: Any) -> list[Any]:
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[UserConfig, str]:
     """Check a config and import the modules that it lists. Also returns what to call it in messages."""
     if config is None or isinstance(config, Mapping):
-        origin, folder = "config", Path()
+        origin, folder = "build_pipeline" if config is None else "config", Path()
         checked = check(UserConfig, config or {}, origin=origin)
     elif isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
@@ -62,26 +61,27 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tu
         checked = _anchored(check(UserConfig, parse_file(path), origin=origin), folder)
     else:
         raise ConfigError(f"config is a path or a mapping, not {type(config).__name__}.")
-    for module in checked.imports:
-        _import(module, folder, origin)
-    return checked, origin
+    with blaming(f"{origin}: 'imports'"):
+        imports = [import_listed(entry, folder.absolute()) for entry in checked.imports]
+    return checked.model_copy(update={"imports": imports}), origin
 
 
 def _anchored(config: UserConfig, folder: Path) -> UserConfig:
     """Relative paths start at the file."""
-    source = config.model.get("source")
-    if isinstance(source, str) and (source.startswith(".") or (folder / source).exists()):
-        return config.model_copy(update={"model": {**config.model, "source": os.path.normpath(folder / source)}})
-    return config
+    model = dict(config.model)
+    if isinstance(source := model.get("source"), str) and _is_path(source, folder):
+        model["source"] = str(folder / os.path.expanduser(source))  # noqa: PTH111  (Path's can raise)
+    steps = [
+        {**step, "model_dir": str(folder / os.path.expanduser(step["model_dir"]))}  # noqa: PTH111
+        if isinstance(step, Mapping) and isinstance(step.get("model_dir"), str)
+        else step
+        for step in config.preprocessor
+    ]
+    return config.model_copy(update={"model": model, "preprocessor": steps})
 
 
-def _import(module: str, folder: Path, origin: str) -> None:
-    entry = str(folder.absolute())
-    sys.path.insert(0, entry)
-    try:
-        importlib.invalidate_caches()
-        importlib.import_module(module.removesuffix(".py"))
-    except Exception as error:
-        raise ConfigError(f"{origin}: cannot import {module!r}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(entry)
+def _is_path(source: str, folder: Path) -> bool:
+    """What could be a hub id is one, unless such a folder exists. One in the working directory must not be opened."""
+    if not source or "://" in source:
+        return False
+    return source.startswith(".") or source.count("/") > 1 or any(map(os.path.exists, (folder / source, source)))

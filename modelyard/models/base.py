@@ -5,10 +5,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from modelyard.errors import ModelError
+from modelyard.config import LoadOptions
+from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
-from modelyard.models.lookup import plan_model
+from modelyard.models.lookup import Source, open_source
+from modelyard.registry import MODELS, build_from_cfg
+from modelyard.registry.arguments import from_folder, offered
 from modelyard.runtime.devices import choose_device
+from modelyard.tasks import canonical
 
 
 class Model:
@@ -18,13 +22,15 @@ class Model:
     receives the folder and the other keys of that section.
     """
 
+    device = "cpu"
+
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         self.model_dir = str(model_dir)
         self.device = str(choose_device(device, auto_gpu=False))
         self.options = options
-        # from_pretrained replaces these with where the folder came from, and with what was asked for.
+        # load_model replaces these with where the folder came from, and with what was asked for.
         self.repository: Repository = LocalFolder(Path(model_dir))
-        self.config: dict[str, Any] = {"source": self.repository.source, **options}
+        self.config: dict[str, Any] = {"source": self.repository.source, "type": _name_of(type(self)), **options}
 
     @classmethod
     def from_pretrained(
@@ -32,9 +38,18 @@ class Model:
     ) -> Self:
         """Load a hub id or a folder. `options` are the keys of a config's `model` section, such as `precision`.
 
-        Called on a registered class, it loads that class. Otherwise the folder's files and `task` choose one.
+        Called on a base of registered classes, the folder's files and `task` choose one. Any other class loads itself.
         """
-        model: Self = plan_model({**options, "source": name_or_path}, task, base=cls).load(device)
+        classes = {each for group in MODELS.modules.values() for each in group.values()}
+        if cls not in classes and any(issubclass(each, cls) for each in classes):
+            source = open_source({**options, "source": name_or_path})
+            found = source.model_class(canonical(task) or source.task(cls))
+            if not issubclass(found, cls):
+                raise ModelError(f"{name_or_path} holds a {found.__name__}, which is not a {cls.__name__}.")
+        else:
+            source, found = open_source({**options, "source": name_or_path, "type": _name_of(cls)}), cls
+        found.check_options(source.options, "from_pretrained", "")
+        model: Self = load_model(found, source, device)
         return model
 
     @classmethod
@@ -44,7 +59,9 @@ class Model:
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        """Refuse options that the constructor would, before anything is downloaded."""
+        """Refuse options that the constructor would refuse or ignore, before anything is downloaded."""
+        if options and cls.__init__ is Model.__init__:
+            raise ConfigError(f"{origin}: unknown key '{prefix}{next(iter(options))}'. {cls.__name__} takes none.")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.forward(*inputs, **options)
@@ -58,3 +75,24 @@ class Model:
 
     def close(self) -> None:
         """Free what the model holds."""
+
+
+def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
+    """Fetch a class's files and construct it, with the user's options over the folder's."""
+    repository = source.repository
+    known = () if cls.__init__ is Model.__init__ else LoadOptions.model_fields
+    options = {**from_folder(cls, source.folder_config.model, known), **source.options}
+    repository.fetch(cls.files(repository))
+    arguments = {**options, "type": cls, "model_dir": str(repository.folder)}
+    model = build_from_cfg(arguments, MODELS, default_args=offered(cls, device=device))
+    model.repository, model.config = repository, {**source.pinned, **options}
+    named = str(source.folder_config.model.get("type"))
+    if any(group.get(named) is cls for group in MODELS.modules.values()):
+        model.config.setdefault("type", named)  # saving writes this config over the file that named the class
+    return model
+
+
+def _name_of(cls: type) -> str | type:
+    """What a config calls a class: its registered name, or else the class itself."""
+    entry = MODELS.entry_of(cls)
+    return entry.name if entry else cls

@@ -1,4 +1,4 @@
-"""From a config's `model` section to a loaded model: find the files, then the class."""
+"""From a config's `model` section to the model's files, and to the class that loads them."""
 
 import os
 from collections.abc import Mapping
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelyard.config import FolderConfig, LoadOptions, SourceOptions, check
+from modelyard.config import FolderConfig, SourceOptions, check
 from modelyard.config.folder import FILE_NAME
-from modelyard.errors import ModelError, RegistryError
+from modelyard.config.loading import refuse_unbuilt
+from modelyard.errors import ModelError, blaming
 from modelyard.files import read_settings
 from modelyard.hub import Repository, open_repository
-from modelyard.registry import MODELS, build_from_cfg
-from modelyard.registry.arguments import from_folder, offered
+from modelyard.registry import MODELS
 from modelyard.tasks import SPECS, Tasks, canonical
 
 CONFIG_NAME = "config.json"
@@ -27,35 +27,42 @@ class Source:
     asked: SourceOptions
     options: dict[str, Any]  # the rest of the section
 
-    def model_type(self, task: str | None) -> str | None:
+    @property
+    def pinned(self) -> dict[str, Any]:
+        """The keys that open this very version again."""
+        asked = self.asked.model_dump(exclude_defaults=True)
+        return {**asked, "source": self.repository.source, "revision": self.repository.revision}
+
+    def task(self, base: type = object) -> str | None:
+        """The task that the folder names, else the first for which its type is registered as a subclass of `base`."""
+        kind, named = self._model_type(None), canonical(self.folder_config.task)
+        tasks = [task for task, group in MODELS.modules.items() if kind in group and issubclass(group[kind], base)]
+        return named if named in tasks or not tasks else min(tasks, key=lambda task: [*SPECS, task].index(task))
+
+    def model_class(self, task: str | None) -> Any:
+        kind = self._model_type(task)
+        if isinstance(kind, type):
+            return kind
+        if kind is None:
+            raise ModelError(
+                f"{self.repository.source} is not a model folder: it has no {CONFIG_NAME} with a model_type, "
+                f"and no {FILE_NAME} with a model.type."
+            )
+        with blaming(f"Cannot load {self.repository.source}", self.folder_config.remote_code_note):
+            return MODELS.require(kind, task or Tasks.text_generation)
+
+    def _model_type(self, task: str | None) -> Any:
         """The user's choice, else the folder's where that was made for this task, else the checkpoint's own."""
-        folder = self.folder_config
-        named = folder.model.get("type") if task is None or canonical(folder.task) in (None, task) else None
-        kind = self.asked.type or named
-        kind = kind or read_settings(self.repository.folder / CONFIG_NAME, optional=True).get("model_type")
-        kind = kind or folder.model.get("type")
-        return None if kind is None else str(kind)
+        if self.asked.type:
+            return self.asked.type
+        kind = self.folder_config.model.get("type")
+        if not kind or (task and not self.folder_config.serves(task)):
+            kind = read_settings(self.repository.folder / CONFIG_NAME, optional=True).get("model_type") or kind
+        return str(kind) if kind else None
 
 
-@dataclass(frozen=True)
-class ModelPlan:
-    source: Source
-    cls: Any
-
-    def load(self, device: str | None) -> Any:
-        source, repository = self.source, self.source.repository
-        section = {key: value for key, value in source.folder_config.model.items() if key != "type"}
-        options = {**from_folder(self.cls, section, LoadOptions.model_fields), **source.options}
-        repository.fetch(self.cls.files(repository))
-        arguments = {"type": self.cls, "model_dir": str(repository.folder), **options}
-        model = build_from_cfg(arguments, MODELS, default_args=offered(self.cls, device=device))
-        model.repository = repository
-        pinned = {"source": repository.source, "revision": repository.revision}
-        model.config = {**source.asked.model_dump(exclude_defaults=True), **pinned, **options}
-        return model
-
-
-def open_source(section: Mapping[str, Any], origin: str = "model", prefix: str = "") -> Source:
+def open_source(section: Mapping[str, Any], origin: str = "from_pretrained", prefix: str = "") -> Source:
+    refuse_unbuilt(section)
     where = {key: value for key, value in section.items() if key in SourceOptions.model_fields}
     if isinstance(where.get("source"), os.PathLike):
         where["source"] = str(Path(where["source"]).expanduser().absolute())
@@ -64,34 +71,3 @@ def open_source(section: Mapping[str, Any], origin: str = "model", prefix: str =
     repository.fetch([FILE_NAME, CONFIG_NAME])
     options = {key: value for key, value in section.items() if key not in where}
     return Source(repository, FolderConfig.read(repository.folder), asked, options)
-
-
-def task_of(source: Source, base: type = object) -> str | None:
-    """The task that the folder names, else the first for which its type is registered as a subclass of `base`."""
-    kind, named = source.model_type(None) or "", canonical(source.folder_config.task)
-    tasks = [task for task, classes in MODELS.modules.items() if kind in classes and issubclass(classes[kind], base)]
-    return named if named in tasks or not tasks else min(tasks, key=_seniority)
-
-
-def model_class(source: Source, task: str | None) -> Any:
-    kind = source.model_type(task)
-    if kind is None:
-        raise ModelError(
-            f"{source.repository.source} is not a model folder: it has no {CONFIG_NAME} with a model_type, "
-            f"and no {FILE_NAME} with a model.type."
-        )
-    try:
-        return MODELS.require(kind, task or Tasks.text_generation)
-    except RegistryError as error:
-        note = source.folder_config.remote_code_note
-        raise RegistryError(f"Cannot load {source.repository.source}: its type {error}{note}") from None
-
-
-def _seniority(task: str) -> int:
-    return [*SPECS, task].index(task)
-
-
-def plan_model(section: Mapping[str, Any], task: str | None, base: type) -> ModelPlan:
-    source = open_source(section)
-    registered = any(base in names.values() for names in MODELS.modules.values())
-    return ModelPlan(source, base if registered else model_class(source, canonical(task) or task_of(source, base)))

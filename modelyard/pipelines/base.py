@@ -2,20 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from modelyard.config import Options, preprocessor_steps
-from modelyard.errors import InputError, ModelyardError, PipelineError
-from modelyard.hub import Repository
+from modelyard.errors import InputError, PipelineError
+from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.pipelines import calls, collation, saving
 from modelyard.pipelines.asynchronous import in_thread
 from modelyard.pipelines.calls import Call, Keywords
-from modelyard.pipelines.items import Failure, attempt, is_one_input
+from modelyard.pipelines.items import Failure, Reader, attempt, is_one_input, unwrap
 from modelyard.preprocessors.base import build_preprocessor, steps_of
 from modelyard.registry import MODELS, PIPELINES
-from modelyard.runtime import cancellation
 from modelyard.runtime.devices import choose_device, parse_device
 from modelyard.tasks import spec_of
 
@@ -52,6 +51,8 @@ class Pipeline:
         self.model = model
         self.device = _device_of(model, device)
         self._repository: Repository | None = getattr(model, "repository", None)
+        if isinstance(model, str | os.PathLike) and os.path.isdir(model):  # noqa: PTH112
+            self._repository = LocalFolder(model)
 
         steps = preprocessor_steps(preprocessor)
         self.preprocessor = build_preprocessor(steps, self.task, self._repository)
@@ -62,7 +63,8 @@ class Pipeline:
         self._closed = False
         self._defaults = options
         self._default_call: Call | None = None
-        self._config = saving.describe(self.task, kind, getattr(model, "config", model), steps, device, options)
+        section = model.config if isinstance(model, Model) else model
+        self._config = saving.describe(self.task, kind, section, steps, device, options)
 
     # Hooks
 
@@ -99,22 +101,20 @@ class Pipeline:
         """
         call = self._plan(options)
         if self._is_one_input(inputs):
-            if call.handling.on_error == "raise":
-                return self._result(self._forward_one(self.preprocess(inputs, **call.preprocess), call.forward), call)
-            return next(self._results([attempt(self.preprocess, inputs, **call.preprocess)], call, numbered=False))
-        items: Iterable[Any] = (attempt(self.preprocess, item, **call.preprocess) for item in inputs)
-        if not isinstance(inputs, list):
-            return self._results(items, call)
-        if self._checks_lists_first and call.handling.on_error == "raise":
-            items = [_raising(item, index) for index, item in enumerate(items)]
-        return list(self._results(items, call))
+            [result] = self._results([inputs], call, numbered=False)
+            return result
+        results = self._results(inputs, call)
+        return list(results) if isinstance(inputs, list) else results
 
     def stream_generate(self, inputs: Any, **options: Any) -> Generator[Any, None, None]:
         """Yield one input's result as it grows. The last chunk has every key of the plain result."""
         call = self._plan(options)
         if not self._is_one_input(inputs):
             raise InputError("stream_generate takes one input. Call the pipeline itself with many.")
-        return self._chunks(self.stream(self.preprocess(inputs, **call.preprocess), **call.stream), call)
+        item = self.preprocess(inputs, **call.preprocess)
+        if self._overrides("stream"):
+            return self._chunks(self.stream(item, **call.stream), call)
+        return self._chunks(map(unwrap, self._forward_all([item], call)), call)
 
     async def acall(self, inputs: Any, **options: Any) -> Any:
         """A call that leaves the event loop free, and stops when cancelled. Any iterable gives a list."""
@@ -160,7 +160,8 @@ class Pipeline:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _rebuild, (type(self), self.config)  # naming the class makes the other process import its module
+        parts = [self, self.model, *steps_of(self.preprocessor)]
+        return saving.rebuild, (self.config, sorted({type(part).__module__ for part in parts}))
 
     def __repr__(self) -> str:
         source = self._config.get("model", {}).get("source")
@@ -208,16 +209,18 @@ class Pipeline:
             self._default_call = call
         return call
 
-    def _results(self, items: Iterable[Any], call: Call, *, numbered: bool = True) -> Iterator[Any]:
+    def _results(self, inputs: Any, call: Call, *, numbered: bool = True) -> Generator[Any, None, None]:
+        self._check_open()
+        raising, reader = call.handling.on_error == "raise", Reader(inputs)
+        items: Iterable[Any] = (attempt(self.preprocess, item, **call.preprocess) for item in reader)
+        if self._checks_lists_first and raising and numbered and isinstance(inputs, list):
+            items = [unwrap(item, index) for index, item in enumerate(items)]
         with contextlib.closing(self._forward_all(items, call)) as outputs:
             for index, output in enumerate(outputs):
-                result = attempt(self._result, output, call=call)
-                if call.handling.on_error == "raise":
-                    yield _raising(result, index)
-                else:
-                    yield result.at(index if numbered else None) if isinstance(result, Failure) else result
                 self._check_open()
-                cancellation.check()
+                result, place = attempt(self._result, output, call=call), index if numbered else None
+                yield result.at(place) if isinstance(result, Failure) and not raising else unwrap(result, place)
+        reader.check()
 
     def _forward_all(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
         """Yield each item's outputs, or its `Failure`, in order."""
@@ -243,6 +246,7 @@ class Pipeline:
         chunk = None
         with contextlib.closing(stream) if isinstance(stream, Generator) else contextlib.nullcontext():
             for outputs in stream:
+                self._check_open()
                 yield (chunk := self.postprocess(outputs, **call.postprocess))
         self._check_keys(chunk)
 
@@ -259,23 +263,11 @@ class Pipeline:
             )
 
 
-def _raising(item: Any, index: int) -> Any:
-    """The item, unless it failed. A hook's own exception keeps its type, and is told the index in a note."""
-    if not isinstance(item, Failure):
-        return item
-    if isinstance(item.error, ModelyardError):
-        raise item.at(index)
-    item.error.add_note(f"It was raised for input {index}.")
-    raise item.error
-
-
 def _registered_as(cls: type) -> tuple[str | None, str | type]:
     """The task of the class or of its nearest registered base, and what a config calls the class."""
     for base in cls.__mro__:
-        for task, classes in PIPELINES.modules.items():
-            for name, registered in classes.items():
-                if registered is base:
-                    return task, name if base is cls else cls
+        if entry := PIPELINES.entry_of(base):
+            return entry.group, entry.name if base is cls else cls
     return None, cls
 
 
@@ -285,9 +277,3 @@ def _device_of(model: Any, asked: str | None) -> str:
     if parse_device(asked) not in (None, parse_device(model.device)):
         raise PipelineError(f"The model is already on {model.device}, so the pipeline cannot be on {asked}.")
     return model.device
-
-
-def _rebuild(cls: type, config: Mapping[str, Any]) -> Any:
-    from modelyard import build_pipeline
-
-    return build_pipeline(config=config)

@@ -1,23 +1,31 @@
 """From a task, a model's name and configs, to a pipeline."""
 
+import contextlib
+import inspect
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from modelyard.config import LOAD_KEYS, FolderConfig, UserConfig, field_names, preprocessor_steps, read_config
+from modelyard.config import LOAD_KEYS, FolderConfig, UserConfig, preprocessor_steps, read_config
 from modelyard.config.folder import FILE_NAME
-from modelyard.errors import ConfigError, RegistryError, suggest
+from modelyard.config.loading import refuse_unbuilt
+from modelyard.errors import ConfigError, RegistryError, blaming
+from modelyard.hub import Repository
 from modelyard.models import Model
-from modelyard.models.lookup import ModelPlan, Source, model_class, open_source, task_of
-from modelyard.pipelines import calls, saving
+from modelyard.models.base import load_model
+from modelyard.models.lookup import Source, open_source
+from modelyard.pipelines import saving
 from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines.choice import Choice, Level, choose_pipeline, known_task
 from modelyard.preprocessors.base import build_preprocessor, steps_from_folder
-from modelyard.registry import PIPELINES, build_from_cfg
-from modelyard.registry.arguments import from_folder, named_parameters, offered
+from modelyard.registry import MODELS, PIPELINES, build_from_cfg
+from modelyard.registry.arguments import named_parameters, offered
 from modelyard.runtime.devices import choose_device, parse_device
-from modelyard.tasks import canonical, spec_of
+from modelyard.tasks import spec_of
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
+
+_ARGUMENTS = "build_pipeline"  # what messages call them
 
 
 def build_pipeline(
@@ -41,35 +49,31 @@ def build_pipeline(
             the model is loaded. The rest become the defaults of later calls.
     """
     user, origin = read_config(config)
-    device = user.device if device is None else device
-    if parse_device(device):
-        choose_device(device)  # a missing GPU is found before anything is downloaded
-    task = _known_task(task or user.task, origin if task is None else "build_pipeline")
-    loading = {key: keywords.pop(key) for key in LOAD_KEYS & keywords.keys()}
-    section = _model_section(user, model, loading, task)
+    with blaming(f"{origin}: 'device'" if device is None else _ARGUMENTS):
+        device = user.device if device is None else device
+        if parse_device(device):
+            choose_device(device)  # a missing GPU is found before anything is downloaded
+    with blaming(origin if task is None else _ARGUMENTS):
+        task = user.task if task is None else task
+        task = None if task is None else known_task(task)
+    loading = {key: value for key in LOAD_KEYS & keywords.keys() if (value := keywords.pop(key)) is not None}
 
-    given = section.get("source")
-    source = open_source(section, origin, "model.") if isinstance(given, str | os.PathLike) else None
-    folder = source.folder_config if source else FolderConfig.read(given.repository.folder) if given else FolderConfig()
-    task = task or _folder_task(source or given, folder)
-    if canonical(folder.task) not in (None, task):
-        folder = FolderConfig()  # its pipeline and preprocessor were chosen for another task
+    found = _find_model(_model_section(user, model, loading, task), origin)
+    task = task or _task_of(found)
+    folder = found.folder if found.folder.serves(task) else FolderConfig()
+    choice = choose_pipeline(task, folder, Level(user.pipeline, origin), Level(keywords, _ARGUMENTS, ""))
+    steps, built = _preprocessor(preprocessor, user, origin, folder, task, found.repository)
 
-    kind, cls = _pipeline_class(task, keywords.pop("type", None) or user.pipeline.get("type"), folder, origin)
-    options = _pipeline_options(cls, folder, _untyped(user.pipeline), keywords, origin)
-    steps = preprocessor_steps(preprocessor) or user.preprocessor or _folder_steps(folder, task)
-    repository = source.repository if source else given.repository if given else None
-    built_steps = build_preprocessor(steps, task, repository)
-    loaded, described = (
-        _load_model(source, cls, task, device, origin) if source else (given, getattr(given, "config", None))
-    )
+    if found.source:
+        loaded, section = _load(found.source, choice.cls, task, device, loading, origin)
+    elif found.model is not None:
+        loaded, section, device = found.model, found.model.config, device or found.model.device
+    else:
+        loaded = section = None
 
-    parts = offered(cls, model=loaded, preprocessor=built_steps, device=device)
-    pipe: Pipeline = build_from_cfg({**options, "type": cls}, PIPELINES, default_args=parts)
-    if not hasattr(pipe, "_config"):
-        Pipeline.__init__(pipe, **parts)  # its own constructor did not
-    pipe.task, pipe._repository, pipe._owns_model = task, repository, source is not None
-    pipe._config = saving.describe(task, kind, described, steps, device, options)
+    pipe = _construct(choice, loaded, built, device)
+    pipe.task, pipe._repository, pipe._owns_model = task, found.repository, found.model is None
+    pipe._config = saving.describe(task, choice.kind, section, steps, device, choice.arguments | choice.defaults)
     pipe._config |= user.model_dump(include={"name", "imports"}, exclude_defaults=True)
     return pipe
 
@@ -89,101 +93,106 @@ def pipeline(
     if framework not in (None, "onnx"):
         raise ConfigError(f"framework={framework!r} cannot be honoured: pipelines here run on ONNX Runtime. Drop it.")
     renamed = {"config": config_file, "type": pipeline_name, "revision": model_revision}
-    keywords |= {key: value for key, value in renamed.items() if value is not None}
+    renamed = {key: value for key, value in renamed.items() if value is not None}
+    if twice := sorted(renamed.keys() & keywords.keys()):
+        raise ConfigError(f"{twice[0]!r} is given twice: under that name, and under ModelScope's.")
+    keywords |= renamed
     return build_pipeline(task, model, preprocessor=preprocessor, device=device, **keywords)
 
 
-def _known_task(task: str | None, origin: str) -> str | None:
-    if task is not None and (not isinstance(task, str) or canonical(task) not in PIPELINES.modules):
-        raise RegistryError(f"{origin}: unknown task {task!r}. {suggest(task, PIPELINES.modules)}")
-    return canonical(task)
+class _Found(NamedTuple):
+    """What is known of the model before its weights are fetched."""
 
-
-def _folder_task(source: Source | Model | None, folder: FolderConfig) -> str:
-    try:
-        task = _known_task(folder.task, FILE_NAME) or (task_of(source) if isinstance(source, Source) else None)
-    except RegistryError as error:
-        raise RegistryError(f"{error}{folder.remote_code_note}") from None
-    if task is None:
-        raise ConfigError(f"No task was given, and no model folder names one. {suggest('', PIPELINES.modules)}")
-    return task
+    folder: FolderConfig
+    repository: Repository | None = None
+    source: Source | None = None  # for one that is still to be loaded
+    model: Model | None = None  # for one that was handed in
 
 
 def _model_section(user: UserConfig, model: Any, loading: Mapping[str, Any], task: str | None) -> dict[str, Any]:
-    section = {**user.model, **{key: value for key, value in loading.items() if value is not None}}
+    section = dict(user.model)
     if model is not None:
-        if model != user.model.get("source") and "revision" not in loading:
+        if model != section.get("source"):
             section.pop("revision", None)  # it pinned the config's own model
         section["source"] = model
-    elif default := spec_of(task).default_model:
-        section.setdefault("source", default)
-
-    source = section.get("source")
-    if not isinstance(source, str | os.PathLike | Model | None):
-        raise ConfigError(f"A model is a hub id, a folder or a Model, not {type(source).__name__}.")
-    if not isinstance(source, str | os.PathLike) and (unused := sorted(section.keys() - {"source"})):
-        state = "there is no model" if source is None else "this one is loaded already"
-        raise ConfigError(f"{unused[0]!r} says how a model is loaded, but {state}.")
-    return section
+    elif section.get("source") is None:
+        section["source"] = spec_of(task).default_model
+    return {**section, **loading}
 
 
-def _pipeline_class(task: str, chosen: Any, folder: FolderConfig, origin: str) -> tuple[Any, Any]:
-    """The name that a config would give, and the class."""
-    classes = PIPELINES.modules[task]
-    kind = chosen or folder.pipeline.get("type")
-    if kind is None:
-        if task not in classes and len(set(classes.values())) > 1:
-            raise ConfigError(f"{task} has several pipelines, so pipeline.type must name one: {', '.join(classes)}.")
-        kind = task if task in classes else next(iter(classes))
-    try:
-        return kind, kind if isinstance(kind, type) else PIPELINES.require(str(kind), task)
-    except RegistryError as error:
-        where, note = (origin, "") if chosen else (FILE_NAME, folder.remote_code_note)
-        raise RegistryError(f"{where}: pipeline.type {error}{note}") from None
+def _find_model(section: Mapping[str, Any], origin: str) -> _Found:
+    given = section["source"]
+    if isinstance(given, str | os.PathLike):
+        source = open_source(section, origin, "model.")
+        return _Found(source.folder_config, source.repository, source=source)
+    if not isinstance(given, Model | None):
+        raise ConfigError(f"A model is a hub id, a folder or a Model, not {type(given).__name__}.")
+    refuse_unbuilt(section)
+    if unused := sorted(section.keys() - {"source"}):
+        state = "no 'source' names one" if given is None else "this one is loaded already"
+        raise ConfigError(f"{origin}: 'model.{unused[0]}' can only say how a model is loaded, but {state}.")
+    if given is None:
+        return _Found(FolderConfig())
+    return _Found(FolderConfig.read(given.repository.folder), given.repository, model=given)
 
 
-def _pipeline_options(
-    cls: Any, folder: FolderConfig, configured: Mapping[str, Any], keywords: Mapping[str, Any], origin: str
-) -> dict[str, Any]:
-    """The constructor's keywords. Each level is checked as it is added, so that an error names where it was made."""
-    free_form = cls._overrides("_sanitize_parameters")
-    saved = _untyped(folder.pipeline)
-    if not free_form:
-        saved = from_folder(cls, saved, [*field_names(cls.Options), *calls.Handling.model_fields])
-    own = named_parameters(cls) - named_parameters(Pipeline)
-    merged: dict[str, Any] = {}
-    levels = [(saved, FILE_NAME, "pipeline."), (configured, origin, "pipeline."), (keywords, "build_pipeline", "")]
-    for options, where, prefix in levels:
-        merged = calls.overlay(cls.Options, merged, options)
-        _, later = calls.take_handling({k: v for k, v in merged.items() if k not in own}, where, prefix)
-        if options and not free_form:
-            calls.check_options(cls.Options, later, where, prefix, partial=True)
-    return merged
+def _task_of(found: _Found) -> str | None:
+    if found.folder.task:
+        with blaming(FILE_NAME, found.folder.remote_code_note):
+            return known_task(found.folder.task)
+    entry = MODELS.entry_of(type(found.model))
+    task = found.source.task() if found.source else entry.group if entry else None
+    return task and known_task(task)
 
 
-def _folder_steps(folder: FolderConfig, task: str) -> list[dict[str, Any]]:
-    try:
-        return steps_from_folder(folder.preprocessor, task)
-    except RegistryError as error:
-        raise RegistryError(f"{FILE_NAME}: {error}{folder.remote_code_note}") from None
+def _preprocessor(
+    given: Any, user: UserConfig, origin: str, folder: FolderConfig, task: str | None, repository: Repository | None
+) -> tuple[list[Any], Any]:
+    """The steps of the highest level that has any, and the preprocessor that they make."""
+    steps = preprocessor_steps(given)
+    where = _ARGUMENTS if steps else origin if user.preprocessor else FILE_NAME
+    with blaming(f"{where}: 'preprocessor'", folder.remote_code_note if where == FILE_NAME else ""):
+        steps = steps or user.preprocessor or steps_from_folder(folder.preprocessor, task)
+        return steps, build_preprocessor(steps, task, repository)
 
 
-def _load_model(source: Source, cls: Any, task: str, device: str | None, origin: str) -> tuple[Any, dict[str, Any]]:
-    """The model, and the config section that loads it again."""
-    repository = source.repository
+def _load(
+    source: Source, cls: type[Pipeline], task: str | None, device: str | None, loading: Mapping[str, Any], origin: str
+) -> tuple[Any, dict[str, Any]]:
+    """What the pipeline is handed as its model, and the config section that loads it again."""
     if not cls.runs_registered_models(task) and not source.asked.type:
         if source.options:
-            raise ConfigError(
-                f"{origin}: no model class is registered for {task} to take {next(iter(source.options))!r}."
-            )
-        repository.fetch(repository.files)
-        return str(repository.folder), {"source": repository.source, "revision": repository.revision}
-    model_cls = model_class(source, cls.model_task or task)
-    if issubclass(model_cls, Model):
-        model_cls.check_options(source.options, origin, "model.")
-    model = ModelPlan(source, model_cls).load(device)
+            key = next(iter(source.options))
+            raise ConfigError(f"{origin}: no model class is registered for {task} to take 'model.{key}'.")
+        source.repository.fetch(source.repository.files)
+        return str(source.repository.folder), source.pinned
+    with blaming(f"{origin}: 'model.type'") if source.asked.type else contextlib.nullcontext():
+        model_cls = source.model_class(cls.model_task or task)
+    if not issubclass(model_cls, Model):
+        raise RegistryError(f"{model_cls.__name__} is used as a model, but does not extend modelyard.Model.")
+    model_cls.check_options({key: loading[key] for key in loading.keys() & source.options}, _ARGUMENTS, "")
+    model_cls.check_options(source.options, origin, "model.")
+    model = load_model(model_cls, source, device)
     return model, model.config
 
 
-def _untyped(section: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in section.items() if key != "type"}
+def _construct(choice: Choice, model: Any, preprocessor: Any, device: str | None) -> Pipeline:
+    """A plugin's constructor may drop its keywords, or never call the base's. What the user asked for still holds."""
+    cls = choice.cls
+    if preprocessor is not None and "preprocessor" not in named_parameters(cls):
+        raise ConfigError(f"{cls.__name__} takes no preprocessor. Add the parameter to its constructor.")
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
+    parts = offered(cls, model=model, preprocessor=preprocessor, device=device)
+    arguments = {**choice.arguments, **(choice.defaults if takes_any else {}), **parts, "type": cls}
+    pipe: Pipeline = build_from_cfg(arguments, PIPELINES)
+
+    if not hasattr(pipe, "_config"):
+        own = dict(vars(pipe))
+        Pipeline.__init__(pipe, model, preprocessor, device)
+        vars(pipe).update(own)
+    if pipe.preprocessor is None:
+        pipe.preprocessor = preprocessor
+    free_form = cls._overrides("_sanitize_parameters")
+    passed_on = {key: value for key, value in pipe._defaults.items() if free_form or key not in choice.arguments}
+    pipe._defaults, pipe._default_call = passed_on | choice.defaults, None
+    return pipe

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -45,11 +45,18 @@ def take_handling(options: Mapping[str, Any], origin: str, prefix: str = "") -> 
 
 
 def check_options(
-    record: type, options: Mapping[str, Any], origin: str, prefix: str = "", *, partial: bool = False
+    record: type,
+    options: Mapping[str, Any],
+    origin: str,
+    prefix: str = "",
+    *,
+    partial: bool = False,
+    also: Iterable[str] = (),
 ) -> Any:
+    """`also` are further names to suggest for a misspelt one."""
     names = field_names(record)
     if unknown := [key for key in options if key not in names]:
-        valid = [*names, *Handling.model_fields, *LOAD_KEYS]
+        valid = [*names, *also, *Handling.model_fields, *LOAD_KEYS]
         raise ConfigError(
             f"{origin}: " + " ".join(f"unknown option '{prefix}{k}'. {suggest(k, valid)}" for k in unknown)
         )
@@ -58,13 +65,15 @@ def check_options(
 
 def keywords_for(hook: Callable[..., Any], options: Any) -> Keywords:
     """A hook gets the options that it names, all of them for `**options`, or the record itself as `options`."""
-    names, takes_all = _parameters(hook)
-    fields = {name: getattr(options, name) for name in field_names(type(options)) if takes_all or name in names}
+    item, names, takes_all = _parameters(hook)
+    wanted = [name for name in field_names(type(options)) if (takes_all or name in names) and name != item]
+    fields = {name: getattr(options, name) for name in wanted}
     return {**fields, "options": options} if "options" in names else fields
 
 
 @functools.cache
-def _parameters(hook: Callable[..., Any]) -> tuple[frozenset[str], bool]:
-    parameters = inspect.signature(hook).parameters.values()
-    named = frozenset(p.name for p in parameters if p.kind is not p.VAR_KEYWORD)
-    return named, len(named) < len(parameters)
+def _parameters(hook: Callable[..., Any]) -> tuple[str, frozenset[str], bool]:
+    """The name under which a hook takes its item, the other names, and whether it takes any keyword."""
+    parameters = [p for p in inspect.signature(hook).parameters.values() if p.name != "self"]
+    named = frozenset(p.name for p in parameters[1:] if p.kind is not p.VAR_KEYWORD)
+    return parameters[0].name, named, any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,6 +1,7 @@
 """A pipeline as a config, and as a folder."""
 
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -8,10 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from modelyard.config import MACHINE_KEYS, FolderConfig
-from modelyard.config.folder import FILE_NAME, FORMAT_VERSION
+import modelyard
+from modelyard.config import MACHINE_KEYS, FolderConfig, read_config
+from modelyard.config.folder import FILE_NAME, FORMAT_VERSION, Saved
 from modelyard.errors import ConfigError, ModelError, StorageError
-from modelyard.files import read_settings, staged_folder, write_json
+from modelyard.files import staged_folder, write_json
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.preprocessors import Preprocessor
@@ -39,6 +41,14 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def rebuild(config: Mapping[str, Any], modules: Iterable[str]) -> Any:
+    """Unpickle a pipeline. `modules` register its classes, and some may be reachable only through its `imports`."""
+    read_config(config)
+    for module in modules:
+        importlib.import_module(module)
+    return modelyard.build_pipeline(config=config)
+
+
 def save(
     folder: str | os.PathLike[str],
     config: Mapping[str, Any],
@@ -62,17 +72,20 @@ def export(
 ) -> None:
     if not isinstance(model, Model):
         raise ModelError("This pipeline has no model, so there is no graph to export. Use save_pretrained.")
-    with _writing(folder, config, steps) as (staging, saved):
+    _check_present(model.repository)
+    with _writing(folder, config, steps, exporting=True) as (staging, saved):
         saved["export"] = model.export(staging, **options)
 
 
 @contextlib.contextmanager
 def _writing(
-    folder: str | os.PathLike[str], config: Mapping[str, Any], steps: Sequence[Any]
+    folder: str | os.PathLike[str], config: Mapping[str, Any], steps: Sequence[Any], *, exporting: bool = False
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield a folder for the model's files, and the `modelyard` section. The preprocessors' files are added after."""
     target = Path(folder).expanduser().resolve()
-    _check_replaceable(target)
+    earlier = _earlier_save(target)
+    if exporting and earlier and not earlier.export:
+        raise StorageError(f"{target} holds saved weights, which an export cannot give back. Name a new folder.")
     stored = {key: config[key] for key in ("task", "model", "pipeline", "preprocessor") if key in config}
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key not in MACHINE_KEYS}
     try:
@@ -87,26 +100,38 @@ def _writing(
             if isinstance(step, Preprocessor) and (source := getattr(step, "model_dir", None)):
                 own = LocalFolder(source)
                 _copy(own, step.files(own), staging)
-        saved["files"] = sorted({*LocalFolder(staging).files, FILE_NAME})
+        saved["files"] = sorted({*_contents(staging), FILE_NAME})
         write_json(staging / FILE_NAME, {"framework": "onnx", **stored, "modelyard": saved})
 
 
-def _check_replaceable(target: Path) -> None:
+def _earlier_save(target: Path) -> Saved | None:
     """Only an empty folder, or one that holds nothing but an earlier save, is written over."""
-    if not target.exists():
-        return
-    if not target.is_dir() or Path.cwd().is_relative_to(target):
-        raise StorageError(f"Cannot write to {target}: it is a file, or the working directory. Name a new folder.")
-    earlier = read_settings(target / FILE_NAME, optional=True).get("modelyard") or {}
-    ours = set(earlier.get("files", ()))
-    for path in target.rglob("*"):
-        if not path.is_dir() and path.relative_to(target).as_posix() not in ours:
-            raise StorageError(
-                f"{target} holds {path.name}, which modelyard did not write. Name a new or empty folder."
-            )
+    try:
+        if not target.exists():
+            return None
+        if not target.is_dir() or Path.cwd().is_relative_to(target):
+            raise StorageError(f"Cannot write to {target}: it is a file, or the working directory. Name a new folder.")
+    except OSError as error:
+        raise StorageError(f"Cannot write {target}: {error.strerror}.") from error
+    earlier = None
+    with contextlib.suppress(ModelError):  # a file that cannot be read is someone else's
+        earlier = FolderConfig.read(target).modelyard
+    if foreign := sorted(_contents(target).difference(earlier.files if earlier else ())):
+        raise StorageError(f"{target} holds {foreign[0]}, which modelyard did not write. Name a new or empty folder.")
+    return earlier
+
+
+def _contents(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
+
+
+def _check_present(repository: Repository) -> None:
+    if not repository.folder.is_dir():
+        raise ModelError(f"Cannot write this pipeline: its source, {repository.folder}, is gone.")
 
 
 def _copy(repository: Repository, names: Iterable[str], staging: Path) -> None:
+    _check_present(repository)
     for name in repository.files.intersection(names):
         if not (staging / name).exists():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from modelyard.errors import ConfigError, RegistryError, suggest
 from modelyard.hub import Repository
-from modelyard.models.lookup import open_source, task_of
+from modelyard.models import lookup
 from modelyard.registry import PREPROCESSORS, build_from_cfg
 from modelyard.registry.arguments import from_folder, offered
 from modelyard.tasks import spec_of
@@ -21,8 +21,9 @@ class Preprocessor:
     config entry, and the model's folder if it has a parameter `model_dir`.
     """
 
-    def __init__(self, model_dir: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, model_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self.model_dir = None if model_dir is None else str(model_dir)
+        self.options = options
 
     def __call__(self, data: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__.")
@@ -34,9 +35,9 @@ class Preprocessor:
         Called on a subclass, it makes that class. Otherwise the folder's `configuration.json` or its task chooses one.
         """
         where: dict[str, Any] = {key: options.pop(key) for key in ("revision", "local_files_only") if key in options}
-        source = open_source({"source": name_or_path, **where})
+        source = lookup.open_source({"source": name_or_path, **where})
         if cls is Preprocessor:
-            task = task or task_of(source)
+            task = task or source.task()
             *before, last = steps_from_folder(source.folder_config.preprocessor, task) or [{"type": task}]
         else:
             before, last = [], {"type": cls}
@@ -74,17 +75,21 @@ def build_preprocessor(steps: Sequence[Any], task: str | None, repository: Repos
 
 def steps_from_folder(steps: Sequence[Mapping[str, Any]], task: str | None) -> list[dict[str, Any]]:
     """The steps of a model folder's `configuration.json`, less the keys that mean nothing here."""
-    return [{**from_folder(_class_of(step, task), step, ()), "type": step["type"]} for step in steps if "type" in step]
+    return [{**from_folder(_class_of(step, task), step), "type": step["type"]} for step in steps if "type" in step]
 
 
 def _build_step(step: Any, task: str | None, repository: Repository | None) -> Any:
+    if isinstance(step, type) and issubclass(step, Preprocessor):
+        step = {"type": step}
     if not isinstance(step, Mapping):
         if not callable(step):
             raise ConfigError(f"A preprocessor is a name, a mapping with a 'type', or a callable; not {step!r}.")
         return step
     cls = _class_of(step, task)
-    defaults = offered(cls, model_dir=str(repository.folder)) if repository else {}
-    if repository and defaults and issubclass(cls, Preprocessor):
+    if cls.__init__ is Preprocessor.__init__ and (unused := sorted(step.keys() - {"type", "model_dir"})):
+        raise ConfigError(f"{cls.__name__} has no argument {unused[0]!r}.")
+    defaults = offered(cls, model_dir=str(repository.folder)) if repository and "model_dir" not in step else {}
+    if repository and defaults and hasattr(cls, "files"):
         repository.fetch(cls.files(repository))
     return build_from_cfg({**step, "type": cls}, PREPROCESSORS, default_args=defaults)
 
@@ -98,7 +103,7 @@ def _class_of(step: Mapping[str, Any], task: str | None) -> Any:
         raise ConfigError(f"The preprocessor {dict(step)} needs a 'type'.")
     fields = PREPROCESSORS.modules
     for field in (spec_of(task).field, *fields):
-        if cls := PREPROCESSORS.get(name, field):
-            return cls
+        if name in fields.get(field, ()):
+            return fields[field][name]
     names = [name for group in fields.values() for name in group]
     raise RegistryError(f"{name!r} is not a registered preprocessor. {suggest(name, names)}")

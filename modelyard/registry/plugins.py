@@ -1,9 +1,13 @@
-"""Imports the modules that register classes: the built-in ones, and those that installed packages name."""
+"""Imports the modules that register classes: the built-in ones, and those that installed packages name.
+
+Nothing here takes a lock. Python's import locks already make one thread wait for a module that another is importing,
+and a lock of our own would deadlock with them as soon as a plugin looked something up.
+"""
 
 import functools
 import importlib
 import pkgutil
-import threading
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from modelyard.errors import warn
@@ -15,11 +19,11 @@ class Plugin(NamedTuple):
     name: str
     module: str
     distribution: str
-    error: str | None  # why it could not be imported
+    error: str | None = None  # why it could not be imported
 
 
-_lock = threading.RLock()
-_plugins: list[Plugin] | None = None
+_broken: dict[Plugin, Plugin] = {}
+_importing = ContextVar("importing_plugins", default=False)
 
 
 @functools.cache
@@ -30,25 +34,31 @@ def load_builtins(package: str) -> None:
 
 
 def load_plugins() -> list[Plugin]:
-    """Import every installed plugin, once. A broken one warns, and the rest still load."""
-    global _plugins
-    with _lock:
-        if _plugins is None:
-            from importlib.metadata import entry_points
-
-            _plugins = []  # set first: a plugin may look something up while it is being imported
-            for point in entry_points(group=ENTRY_POINT_GROUP):
-                owner = point.dist.name if point.dist else point.name
-                _plugins.append(Plugin(point.name, point.value, owner, _import_error(point.value)))
-            for plugin in _plugins:
-                if plugin.error:
-                    warn(f"The plugin {plugin.name!r} of {plugin.distribution} failed to load: {plugin.error}")
-        return list(_plugins)
-
-
-def _import_error(module: str) -> str | None:
+    """Import every installed plugin. A broken one warns once, and the rest still load."""
+    if _importing.get():  # a plugin is looking something up, and the next one may need it to be complete
+        return []
+    token = _importing.set(True)
     try:
-        pkgutil.resolve_name(module)
+        return [_broken.get(plugin) or _load(plugin) for plugin in _installed()]
+    finally:
+        _importing.reset(token)
+
+
+@functools.cache
+def _installed() -> list[Plugin]:
+    from importlib.metadata import entry_points
+
+    return [
+        Plugin(point.name, point.value.partition(":")[0].strip(), point.dist.name if point.dist else point.name)
+        for point in entry_points(group=ENTRY_POINT_GROUP)
+    ]
+
+
+def _load(plugin: Plugin) -> Plugin:
+    try:
+        importlib.import_module(plugin.module)
     except (Exception, SystemExit) as error:
-        return f"{type(error).__name__}: {error}"
-    return None
+        failed = plugin._replace(error=f"{type(error).__name__}: {error}")
+        if _broken.setdefault(plugin, failed) is failed:
+            warn(f"The plugin {plugin.name!r} of {plugin.distribution} failed to load: {failed.error}")
+    return _broken.get(plugin, plugin)

@@ -99,6 +99,14 @@ class Registry:
             message += f" That name is registered for {', '.join(elsewhere)}."
         raise RegistryError(message)
 
+    def entry_of(self, cls: object) -> Entry | None:
+        """Where that very class was first registered, or None."""
+        for group, names in self.modules.items():
+            for name, registered in names.items():
+                if registered is cls:
+                    return Entry(group, name, _path(cls))
+        return None
+
     def entries(self) -> list[Entry]:
         """What is registered, and by whom."""
         return sorted(
@@ -122,11 +130,10 @@ def build_from_cfg(
         raise ConfigError(f"'type' must be a name in {registry.name}, or a class; it is {kind!r}.")
 
     signature = inspect.signature(cls)
-    try:
-        signature.bind_partial(**arguments)
-    except TypeError:
-        key = next(key for key in arguments if key not in signature.parameters)
-        raise ConfigError(f"{_path(cls)} has no argument {key!r}. {suggest(key, signature.parameters)}") from None
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    for key in () if takes_any else arguments:
+        if key not in signature.parameters:
+            raise ConfigError(f"{_path(cls)} has no argument {key!r}. {suggest(key, signature.parameters)}")
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -135,4 +142,4 @@ def build_from_cfg(
 
 
 def _path(cls: Any) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    return f"{cls.__module__}.{cls.__qualname__}" if hasattr(cls, "__qualname__") else repr(cls)

@@ -14,13 +14,14 @@ from modelyard.errors import ModelError, StorageError
 from modelyard.files import STAGING_SUFFIX, read_settings, staged_folder, write_json
 
 _MANIFEST = "manifest.json"
+_ADVICE = "Make room there, or set MODELYARD_CACHE to another folder."
 _Opened = TypeVar("_Opened")
 
 
 class GraphKey(NamedTuple):
-    """The first five fields name a slot, which holds one entry. A new `fingerprint` replaces that entry."""
+    """`folder` to `device` name a slot, which holds one entry. A new `fingerprint` replaces that entry."""
 
-    source: str
+    source: str  # only a label
     folder: str
     graph: str
     precision: str
@@ -55,7 +56,7 @@ def load(key: GraphKey, build: Callable[[Path], None], open_folder: Callable[[Pa
             return open_folder(_verified(folder))
         for outdated in [*_graphs().glob(f"{slot}-*"), *_graphs().glob(f".{slot}-*")]:
             shutil.rmtree(outdated, ignore_errors=True)
-        with staged_folder(folder) as staging:
+        with staged_folder(folder, _ADVICE) as staging:
             build(staging)
             write_json(staging / _MANIFEST, {**key._asdict(), "files": _checksums(staging)})
         return open_folder(folder)
@@ -103,9 +104,7 @@ def _locked(slot: str) -> Iterator[None]:
             _graphs().mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(_graphs() / f"{slot}.lock"))
         except OSError as error:
-            raise StorageError(
-                f"Cannot write to the graph cache {root()}: {error.strerror}. Set MODELYARD_CACHE to another folder."
-            ) from error
+            raise StorageError(f"Cannot write to the graph cache {root()}: {error.strerror}. {_ADVICE}") from error
         yield
 
 

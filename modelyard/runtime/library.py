@@ -8,6 +8,11 @@ from typing import Any
 from modelyard.errors import DeviceError
 
 WHEELS = ("onnxruntime", "onnxruntime-gpu")
+_REPAIR = (
+    "Repair it with:\n"
+    "  pip uninstall -y onnxruntime onnxruntime-gpu\n"
+    "  pip install onnxruntime-gpu  # or onnxruntime, on macOS and on ARM"
+)
 
 
 @functools.cache
@@ -16,11 +21,12 @@ def onnxruntime() -> Any:
     telemetry_off = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
     try:
         import onnxruntime
+        from onnxruntime import disable_telemetry_events  # absent from what uninstalling one of two wheels leaves
     except ImportError as error:
-        raise DeviceError(f"ONNX Runtime does not load: {error}. {wheel_conflict() or 'Reinstall it.'}") from error
+        raise DeviceError(f"ONNX Runtime does not load: {error}.\n{wheel_conflict() or _REPAIR}") from error
 
     if telemetry_off:
-        onnxruntime.disable_telemetry_events()  # the variable comes too late if the program imported it first
+        disable_telemetry_events()  # the variable comes too late if the program imported it first
     return onnxruntime
 
 
@@ -38,8 +44,4 @@ def wheel_conflict() -> str | None:
     """How to repair an install that has both wheels, or None if it does not."""
     if len(installed_wheels()) < len(WHEELS):
         return None
-    return (
-        "Both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other's files. Repair it with:\n"
-        "  pip uninstall -y onnxruntime onnxruntime-gpu\n"
-        "  pip install onnxruntime-gpu"
-    )
+    return f"Both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other's files. {_REPAIR}"

@@ -38,7 +38,7 @@ def _quotas(root: Path) -> Iterator[float]:
                 continue
             own = Path(group.lstrip("/"))
             for folder in (own, *own.parents):
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, ValueError):
                     quota, period = " ".join((base / folder / name).read_text() for name in names).split()
                     if quota not in ("max", "-1"):
                         yield int(quota) / int(period)

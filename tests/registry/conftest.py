@@ -1,0 +1,1 @@
+from tests.isolation import restored_registries  # noqa: F401
