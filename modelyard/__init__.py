@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from modelyard.models import Model
     from modelyard.pipelines import Pipeline, build_pipeline, pipeline
     from modelyard.preprocessors import Preprocessor
+    from modelyard.verification import verify
 
 __version__ = "0.1.0"
 
@@ -23,6 +24,7 @@ __all__ = [
     "Tasks",
     "build_pipeline",
     "pipeline",
+    "verify",
 ]
 
 # Imported on first use, so that `import modelyard` costs a few milliseconds.
@@ -32,6 +34,7 @@ _HOMES = {
     "Preprocessor": "preprocessors",
     "build_pipeline": "pipelines",
     "pipeline": "pipelines",
+    "verify": "verification",
 }
 
 

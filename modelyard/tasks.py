@@ -7,6 +7,9 @@ class Tasks:
     """Names of the built-in tasks. Any other string names a task of your own."""
 
     text_generation: Final = "text-generation"
+    text2text_generation: Final = "text2text-generation"
+    feature_extraction: Final = "feature-extraction"
+    sentence_embedding: Final = "sentence-embedding"
 
 
 class OutputKeys:
@@ -19,6 +22,8 @@ class OutputKeys:
     USAGE: Final = "usage"
     TRUNCATED: Final = "truncated"
     SEQUENCES: Final = "sequences"
+    TEXT_EMBEDDING: Final = "text_embedding"
+    SCORES: Final = "scores"
 
 
 class TaskSpec(NamedTuple):
@@ -33,6 +38,9 @@ _GENERATED = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, O
 
 SPECS: Final = {
     Tasks.text_generation: TaskSpec("nlp", _GENERATED, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Tasks.text2text_generation: TaskSpec("nlp", _GENERATED, "google/flan-t5-base"),
+    Tasks.sentence_embedding: TaskSpec("nlp", (OutputKeys.TEXT_EMBEDDING,), "sentence-transformers/all-MiniLM-L6-v2"),
+    Tasks.feature_extraction: TaskSpec("nlp", (OutputKeys.TEXT_EMBEDDING,), "google-t5/t5-small"),
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.graphs.batch import DecoderBatch
+from modelyard.graphs.batch import DecoderBatch, EncoderBatch
 from modelyard.graphs.graph import Graph, Shape, Value
 from modelyard.graphs.rotary import Rotary
 
@@ -35,6 +35,52 @@ class Heads:
         return float(self.size**-0.5 if self.scale is None else self.scale)
 
 
+class FullAttention:
+    """An encoder's self-attention: every real token of a row sees all the others."""
+
+    def __init__(self, batch: EncoderBatch) -> None:
+        self._batch = batch
+        self._mask = batch.real.cast(np.int32)
+
+    def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, bias: Value | None) -> Value:
+        batch = self._batch
+        return batch.pack(_multi_head(*map(batch.pad, qkv), heads=heads, name=name, mask=self._mask, bias=bias))
+
+
+class CrossAttention:
+    """A decoder's attention to its encoder. Each layer's keys and values are inputs, computed once for a sequence."""
+
+    def __init__(self, batch: DecoderBatch) -> None:
+        self._batch = batch
+        self._layers = 0
+
+    @functools.cached_property
+    def _mask(self) -> Value:
+        return self._batch.graph.input("cross_mask", np.int32, ["batch", "source"])
+
+    def __call__(self, queries: Value, heads: Heads, name: str) -> Value:
+        batch = self._batch
+        shape: Shape = ["batch", heads.count, "source", heads.size]
+        memory = [batch.graph.input(f"cross.{self._layers}.{kind}", queries.dtype, shape) for kind in ("key", "value")]
+        self._layers += 1
+        return batch.pack(_multi_head(batch.pad(queries), *memory, heads=heads, name=name, mask=self._mask))
+
+
+def _multi_head(*qkv: Value, heads: Heads, name: str, mask: Value, bias: Value | None = None) -> Value:
+    return mask.graph.op(
+        "com.microsoft:MultiHeadAttention",
+        *qkv,
+        None,
+        mask,
+        bias,
+        name=name,
+        width=heads.widths[0],
+        num_heads=heads.count,
+        scale=heads.score_scale,
+        mask_filter_value=float(np.finfo(qkv[0].dtype).min / 2),  # the default, -10,000, is within reach of T5's scores
+    )
+
+
 class CachedAttention:
     """Causal self-attention. Each layer gets a key and a value input, which the caller also binds as its outputs."""
 
@@ -44,7 +90,13 @@ class CachedAttention:
         self._tables = functools.cache(self._make_tables)
 
     def __call__(
-        self, qkv: Sequence[Value], heads: Heads, name: str, rotary: Rotary | None, window: int | None
+        self,
+        qkv: Sequence[Value],
+        heads: Heads,
+        name: str,
+        bias: Value | None,
+        rotary: Rotary | None,
+        window: int | None,
     ) -> Value:
         batch, graph = self._batch, self._batch.graph
         if heads.count % heads.kv:
@@ -61,9 +113,11 @@ class CachedAttention:
             *[*parts, None, None][:3],
             *pasts,
             batch.last_positions,
-            batch.longest,
+            batch.key_count,
             *(self._tables(rotary, size, dtype) if rotary else (None, None)),
-            *[None] * 7,
+            None,
+            bias,
+            *[None] * 5,
             batch.new_lengths,
             name=name,
             width=heads.count * size,

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from modelyard.graphs.graph import Graph, Value
 
@@ -20,7 +21,17 @@ class Batch:
     """[rows, columns] of booleans."""
 
     offsets: Value
-    """The position of each place in its sequence, broadcastable to [rows, columns]."""
+    """The position of each place in its sequence, [rows or 1, columns]."""
+
+    key_count: Value
+    """How many positions a token can attend to, at most."""
+
+    @functools.cached_property
+    def distances(self) -> Value:
+        """From each place to each key: [rows or 1, columns, keys]."""
+        graph = self.graph
+        keys = graph.op("Range", graph.ints(0), self.key_count.cast(np.int64), graph.ints(1))
+        return graph.op("Sub", keys, graph.op("Unsqueeze", self.offsets, graph.ints([2])))
 
     @functools.cached_property
     def tokens(self) -> Value:
@@ -64,6 +75,21 @@ class Batch:
         return self.graph.op("Reshape", x, self.graph.ints([-1]))
 
 
+class EncoderBatch(Batch):
+    """Padded rows and their mask, as transformers' encoders take them."""
+
+    def __init__(self, graph: Graph, dtype: DTypeLike = np.int64) -> None:
+        super().__init__(graph, graph.input("input_ids", dtype, ["batch", "length"]))
+        self.real = graph.input("attention_mask", dtype, ["batch", "length"]).cast(bool)
+        self.offsets = graph.op("Unsqueeze", self.columns, graph.ints([0]))
+        self.key_count = self.column_count
+
+    def output(self, name: str, x: Value) -> None:
+        """Give out a value as [rows, columns, width], with zeros for padding."""
+        mask = self.graph.op("Unsqueeze", self.real.cast(x.dtype), self.graph.ints([2]))
+        self.graph.output(name, self.pad(x) * mask, ["batch", "length", x.width or "width"])
+
+
 class DecoderBatch(Batch):
     """Rows that each add some tokens to their own cache. docs/export.md gives the signature."""
 
@@ -75,7 +101,7 @@ class DecoderBatch(Batch):
         self.new_lengths = new
         totals = past + new
         self.last_positions = totals + -1
-        self.longest = graph.op("Max", graph.op("ReduceMax", totals, keepdims=0), self.column_count.cast(np.int32))
+        self.key_count = graph.op("Max", graph.op("ReduceMax", totals, keepdims=0), self.column_count.cast(np.int32))
         self.offsets = self._column(past) + self.columns
         self.real = graph.op("Less", self.columns, self._column(new), dtype=bool)
         late = graph.op("GreaterOrEqual", self.columns, self._column(graph.op("Sub", new, wanted)), dtype=bool)

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.graphs.attention import CachedAttention, Heads
-from modelyard.graphs.batch import DecoderBatch
+from modelyard.graphs.attention import CachedAttention, CrossAttention, FullAttention, Heads
+from modelyard.graphs.batch import DecoderBatch, EncoderBatch
 from modelyard.graphs.graph import Array, Value
-from modelyard.graphs.precision import BLOCK_SIZE, Role, Target, quantize
+from modelyard.graphs.precision import BLOCK_SIZES, Role, Target, quantize
 from modelyard.graphs.rotary import Rotary
 
 Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
@@ -42,12 +42,13 @@ class Builder:
     the precision and the device; an architecture only marks a part's `Role`.
     """
 
-    def __init__(self, batch: DecoderBatch, weights: Mapping[str, Array], target: Target) -> None:
+    def __init__(self, batch: EncoderBatch | DecoderBatch, weights: Mapping[str, Array], target: Target) -> None:
         self._batch = batch
         self._graph = batch.graph
         self._weights = weights
         self._target = target
-        self._attend = CachedAttention(batch)
+        self._self_attention = CachedAttention(batch) if isinstance(batch, DecoderBatch) else FullAttention(batch)
+        self._cross_attention = CrossAttention(batch) if isinstance(batch, DecoderBatch) else None
         self._path = ""
         self._role = Role.PLAIN
 
@@ -93,7 +94,7 @@ class Builder:
         for part in parts:
             if part.weight.shape[1:] != (x.width,):
                 raise self._mismatch(part.name, part.weight, f"{x.width} inputs")
-        name = self._name("+".join(part.name for part in parts))
+        name = self._name("+".join(part.name for part in parts[:3]) + "+..." * (len(parts) > 3))
         dtype = self._target.dtype(self._role)
         weight = np.concatenate([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
         offset = None
@@ -106,7 +107,7 @@ class Builder:
             levels, scales = quantize(weight, bits)
             stored = self._graph.constant(levels, name), self._graph.constant(scales.astype(dtype), f"{name}.scales")
             # Level 4 rounds activations to 8 bits, block by block. Without it a CPU is up to 50 times slower.
-            layout = {"K": depth, "N": width, "bits": bits, "block_size": BLOCK_SIZE, "accuracy_level": 4}
+            layout = {"K": depth, "N": width, "bits": bits, "block_size": BLOCK_SIZES[bits], "accuracy_level": 4}
             return self.op(
                 "com.microsoft:MatMulNBits", x, *stored, None, None, offset, name=name, width=width, **layout
             )
@@ -115,6 +116,7 @@ class Builder:
 
     def head(self, x: Value, name: str) -> Value:
         """The output head, applied to those tokens alone whose logits are wanted."""
+        assert isinstance(self._batch, DecoderBatch), "only a decoder has a head"
         wanted = self._batch.select(x, self._batch.wanted)
         return self.at(role=Role.SENSITIVE).linear(wanted, name, bias=self.has(f"{name}.bias"))
 
@@ -131,23 +133,44 @@ class Builder:
 
     def activation(self, x: Value, kind: Activation) -> Value:
         op, attributes = _ACTIVATIONS[kind]
-        return self.op(op, x, **attributes)
+        return self.op(op, x.cast(self._target.dtype(self._role)), **attributes)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
-        if sum(widths) != x.width:
-            raise ModelError(f"{self._path} has {x.width} features where config.json implies {sum(widths)}.")
+        self._check_widths([x], [sum(widths)])
         first = self.op("Split", x, self._graph.ints(widths), width=widths[0], axis=-1)
         return [first, *(self._graph.further_output(first, width) for width in widths[1:])]
 
-    def attention(self, *qkv: Value, heads: Heads, rotary: Rotary | None = None, window: int | None = None) -> Value:
+    def attention(
+        self,
+        *qkv: Value,
+        heads: Heads,
+        bias: Value | None = None,
+        rotary: Rotary | None = None,
+        window: int | None = None,
+    ) -> Value:
         """Self-attention over queries, keys and values, given apart or side by side in one value.
 
-        `window` is the number of latest tokens that a token sees, itself included.
+        In a decoder it is causal and cached, and `window` is how many of the latest tokens one sees, itself included.
         """
-        found, expected = [part.width for part in qkv], list(heads.widths) if len(qkv) > 1 else [sum(heads.widths)]
-        if found != expected:
-            raise ModelError(f"{self._path} has {found} features where config.json implies {expected}.")
-        return self._attend(qkv, heads, self._path, rotary, window)
+        self._check_widths(qkv, heads.widths if len(qkv) > 1 else [sum(heads.widths)])
+        if isinstance(self._self_attention, CachedAttention):
+            return self._self_attention(qkv, heads, self._path, bias, rotary, window)
+        if rotary or window or heads.kv != heads.count:
+            raise ModelError(f"{self._path}: an encoder's attention has no rotary, window or shared heads.")
+        apart = qkv if len(qkv) > 1 else self.split(qkv[0], heads.widths)
+        return self._self_attention(apart, heads, self._path, bias)
+
+    def cross_attention(self, queries: Value, *, heads: Heads) -> Value:
+        """Attend to the encoder. The n-th call reads the n-th pair of keys and values that `memory` returned."""
+        assert self._cross_attention, "only a decoder attends to an encoder"
+        self._check_widths([queries], heads.widths[:1])
+        return self._cross_attention(queries, heads, self._path)
+
+    def distance_bias(self, table: Array) -> Value:
+        """A `bias` for attention, from a [2 * reach + 1, heads] table for keys at -reach to +reach from the query."""
+        graph, reach = self._graph, len(table) // 2
+        rows = graph.op("Clip", self._batch.distances, graph.ints(-reach), graph.ints(reach)) + reach
+        return graph.op("Transpose", graph.op("Gather", self.constant(table, "distance_bias"), rows), perm=[0, 3, 1, 2])
 
     def constant(self, array: Array, name: str = "constant") -> Value:
         """An array in the graph. Floats get the activations' type."""
@@ -159,12 +182,13 @@ class Builder:
         return self._graph.op(op, x, *inputs, **{"name": self._path, "width": x.width, **attributes})
 
     def _norm(self, op: str, x: Value, name: str, epsilon: float, parameters: list[str]) -> Value:
-        arrays = [self.weight(f"{name}.{parameter}") for parameter in parameters]
+        old = {"weight": "gamma", "bias": "beta"} if self.has(f"{name}.gamma") else {}  # names from TensorFlow
+        arrays = [self.weight(f"{name}.{old.get(parameter, parameter)}") for parameter in parameters]
         if arrays[0].shape != (x.width,):
             raise self._mismatch(name, arrays[0], f"{x.width} features")
         scales = [self._graph.constant(array.astype(x.dtype), self._name(name)) for array in arrays]
         addition = x.producer
-        if addition is None or addition.op != "Add" or any(v is None or v.width != x.width for v in addition.inputs):
+        if addition is None or addition.op != "Add" or not all(v and v.producer for v in addition.inputs):
             return self.op(op, x, *scales, name=self._name(name), axis=-1, epsilon=epsilon)
         # A residual addition becomes part of the norm's node, which hands the sum on as its fourth output.
         addition.op, addition.name = f"com.microsoft:Skip{op}", self._graph.unique(f"{self._name(name)}/Skip{op}")
@@ -172,6 +196,11 @@ class Builder:
         addition.attributes = {"epsilon": epsilon}
         addition.outputs = [addition.name, "", "", x.name]
         return Value(self._graph, addition.name, x.dtype, x.width, addition)
+
+    def _check_widths(self, values: Sequence[Value], widths: Sequence[int]) -> None:
+        for value, width in zip(values, widths, strict=True):
+            if value.width != width:
+                raise ModelError(f"{self._path} has {value.width} features where config.json implies {width}.")
 
     def _read_linear(self, name: str, bias: bool) -> Linear:
         return Linear(name, self.weight(f"{name}.weight"), self.weight(f"{name}.bias") if bias else None)

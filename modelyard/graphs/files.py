@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Graph
+
+MAX_SINGLE_FILE = 2**31 - 1  # protobuf's limit
 
 
 def graph_files(name: str) -> tuple[str, str]:
@@ -21,3 +24,15 @@ def new_graph(folder: Path, name: str) -> Iterator[Graph]:
         graph = Graph(data)
         yield graph
     write_graph(graph, folder / graph_name, data_name)
+
+
+def join_files(folder: Path, name: str, *, required: bool) -> None:
+    """Move a graph's weights into its own file. Where they do not fit, that is an error only if it is `required`."""
+    from modelyard.graphs.writer import embed_weights
+
+    graph, data = (folder / file for file in graph_files(name))
+    if graph.stat().st_size + data.stat().st_size <= MAX_SINGLE_FILE:
+        embed_weights(graph)
+        data.unlink()
+    elif required:
+        raise ConfigError("The weights pass the 2 GB that one ONNX file can hold. Export them as external data.")

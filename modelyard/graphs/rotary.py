@@ -17,7 +17,8 @@ class Rotary:
     @staticmethod
     def base_frequencies(theta: float, head_size: int) -> Array:
         exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-        return np.reciprocal(np.power(theta, exponents, dtype=np.float64).astype(np.float32))
+        frequencies: Array = 1 / np.power(theta, exponents, dtype=np.float64).astype(np.float32)
+        return frequencies
 
     def tables(self) -> tuple[Array, Array]:
         """Cosines and sines, [positions, head size / 2]. The angles are rounded to fp32, as transformers' are."""

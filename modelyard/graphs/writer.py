@@ -29,12 +29,19 @@ def write_graph(graph: Graph, path: Path, data_name: str) -> None:
     path.write_bytes(model.SerializeToString())
 
 
+def embed_weights(path: Path) -> None:
+    """Rewrite a graph so that it holds its own weights."""
+    path.write_bytes(onnx.load(path).SerializeToString())
+
+
 def _needed(graph: Graph) -> list[Node]:
     """The nodes that some output depends on, in order."""
     wanted = {value.name for value, _ in graph.outputs}
     needed = []
     for node in reversed(graph.nodes):
         if wanted.intersection(node.outputs):
+            if "Skip" in node.op and node.outputs[-1] not in wanted:  # a sum that no residual path reads
+                del node.outputs[1:]
             needed.append(node)
             wanted.update(value.name for value in node.inputs if value)
     return needed[::-1]

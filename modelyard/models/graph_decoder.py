@@ -9,7 +9,7 @@ import numpy as np
 from modelyard.generation import Feed
 from modelyard.generation.decoder import Logits
 from modelyard.runtime.buffers import Buffer, CacheShape, allocate
-from modelyard.runtime.session import Binding, Session, View
+from modelyard.runtime.session import Array, Binding, Session, View
 
 LEAST_CAPACITY = 128
 KEPT_PLACES = 2048  # an idle cache of more rows times positions than this is given back
@@ -72,11 +72,15 @@ class GraphDecoder:
         logits = np.empty((wanted.sum(), self._vocabulary_size), np.float32)
         binding = self._bound()
         binding.output("logits", View.of(logits))
-        binding.run({"input_ids": input_ids, "past_lengths": past, "input_lengths": new, "logit_counts": wanted})
+        lengths = {"past_lengths": past, "input_lengths": new, "logit_counts": wanted}
+        binding.run({"input_ids": input_ids, **lengths, **self._further_feeds()})
 
         ends = wanted.cumsum().tolist()
         order = [ends[row.index] - back for row, _, count in feeds for back in range(count, 0, -1)]
         return logits if order == sorted(order) else logits[order]
+
+    def _further_feeds(self) -> dict[str, Array]:
+        return {}
 
     def _new_row(self) -> Row:
         if None not in self._rows:
@@ -101,8 +105,8 @@ class GraphDecoder:
         if cache and len(self._rows) <= cache.shape.rows and positions <= cache.shape.capacity:
             return
         dtype, (_, heads, _, head_size) = self._session.inputs[self._names[0]]
-        rows = _power_of_two(max(len(self._rows), cache.shape.rows if cache else 1))
-        capacity = _power_of_two(max(positions, cache.shape.capacity if cache else LEAST_CAPACITY))
+        rows = power_of_two(max(len(self._rows), cache.shape.rows if cache else 1))
+        capacity = power_of_two(max(positions, cache.shape.capacity if cache else LEAST_CAPACITY))
         shape = CacheShape(len(self._names), rows, heads, capacity, head_size)
         lengths = {row.index: row.length for row in self._rows if row and row.length}
         self._cache = cache.grown(shape, lengths) if cache else allocate(shape, dtype, self._session.device)
@@ -124,5 +128,5 @@ class GraphDecoder:
             binding.output(name.replace("past", "present"), view)
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

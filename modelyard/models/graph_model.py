@@ -15,7 +15,7 @@ from modelyard import graphs
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.errors import ConfigError, DeviceError, ModelError
 from modelyard.files import read_settings
-from modelyard.graphs.files import graph_files, new_graph
+from modelyard.graphs.files import graph_files, join_files, new_graph
 from modelyard.graphs.graph import Graph
 from modelyard.graphs.precision import Target
 from modelyard.hub import Repository
@@ -49,6 +49,11 @@ class Settings(Record):
         return value
 
 
+class ExportOptions(Record):
+    external_data: bool | None = True
+    """Whether weights get a file of their own, which loads faster. None: only if they do not fit in the graph's."""
+
+
 class GraphModel(Model):
     """Builds its graphs on first use, keeps them in the graph cache, and opens exported ones as they are."""
 
@@ -61,8 +66,8 @@ class GraphModel(Model):
     unused_weights: ClassVar[tuple[str, ...]] = ()
     """Patterns of tensors that are rightly left out. Any other that no graph reads means an unsupported setting."""
 
+    ExportOptions: ClassVar[type[ExportOptions]] = ExportOptions
     graph_names: ClassVar[tuple[str, ...]]
-    side_files: ClassVar[tuple[str, ...]] = (CONFIG_NAME,)
     fp32_on_cuda: ClassVar[bool] = True
 
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
@@ -81,15 +86,20 @@ class GraphModel(Model):
         self.device = str(self._device)
         self.sessions = self._open_sessions(self._folder) if self._export else self._open_cached()
 
-    def recipes(self) -> Mapping[str, GraphRecipe]:
-        """How to build each of `graph_names`."""
+    def recipes(self, options: Any) -> Mapping[str, GraphRecipe]:
+        """How to build each of `graph_names`, given the `ExportOptions`."""
         raise NotImplementedError
+
+    @classmethod
+    def side_files(cls, repository: Repository) -> list[str]:
+        """What goes with the weights, or with the graphs in an export."""
+        return [CONFIG_NAME]
 
     @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
         if FolderConfig.read(repository.folder).export:
-            return [*cls.side_files, *(file for name in cls.graph_names for file in graph_files(name))]
-        return [*cls.side_files, *weight_files(repository)]
+            return [*cls.side_files(repository), *(file for name in cls.graph_names for file in graph_files(name))]
+        return [*cls.side_files(repository), *weight_files(repository)]
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
@@ -97,16 +107,21 @@ class GraphModel(Model):
             check(LoadOptions, options, origin=origin, prefix=prefix)
 
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
-        if options:
-            raise ConfigError(f"This model's export has no option {next(iter(options))!r}.")
+        checked = check(self.ExportOptions, options, origin="export")
+        if self._export and options:
+            raise ConfigError(f"{self._folder} is an export, and can only be copied. Export the source model again.")
         for name in self.repository.files.intersection(
-            self.files(self.repository) if self._export else self.side_files
+            (self.files if self._export else self.side_files)(self.repository)
         ):
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._folder / name, folder / name)
-        if not self._export:
-            self._build(folder)
-        return {"device": self._device.kind, "precision": self.precision}
+        if self._export:
+            return self._export.model_dump(exclude_none=True)
+        self._build(folder, checked)
+        for name in () if checked.external_data else self.graph_names:
+            join_files(folder, name, required=checked.external_data is False)
+        on_hub = {"source": self.repository.source, "revision": self.repository.revision}
+        return {"device": self._device.kind, "precision": self.precision, **(on_hub if on_hub["revision"] else {})}
 
     def close(self) -> None:
         self.sessions = {}
@@ -138,14 +153,14 @@ class GraphModel(Model):
             device=self._device.kind,
             fingerprint=self._fingerprint(),
         )
-        return graph_cache.load(key, self._build, self._open_sessions)
+        return graph_cache.load(key, lambda folder: self._build(folder, self.ExportOptions()), self._open_sessions)
 
     def _open_sessions(self, folder: Path) -> dict[str, Session]:
         return {name: Session(folder / graph_files(name)[0], self._device, self._options) for name in self.graph_names}
 
-    def _build(self, folder: Path) -> None:
+    def _build(self, folder: Path, options: Any) -> None:
         weights = Weights(self._folder, weight_files(self.repository), self.weights_prefix)
-        for name, recipe in self.recipes().items():
+        for name, recipe in self.recipes(options).items():
             with new_graph(folder, name) as graph:
                 recipe(graph, weights, Target(self.precision, self._device.kind))
         if unread := sorted(n for n in weights.unread if not any(fnmatch.fnmatch(n, p) for p in self.unused_weights)):

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, NotRequired, TypedDict
 
-from modelyard.errors import ConfigError, InputError
+from modelyard.errors import ConfigError
 from modelyard.generation import FinishReason, GenerationOptions, Hypothesis, Request
 from modelyard.pipelines.base import Pipeline
-from modelyard.pipelines.calls import Call, Keywords
+from modelyard.pipelines.calls import Call
 from modelyard.pipelines.items import Failure, attempt
+from modelyard.pipelines.lengths import check_vocabulary
 from modelyard.preprocessors import TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.detokenizer import Detokenizer, stop_check
@@ -122,19 +123,12 @@ class GeneratingPipeline(Pipeline):
             for request in running:
                 self.model.engine.cancel(request)
 
-    def _forward_one(self, item: Any, options: Keywords) -> Any:
-        return self.forward(item, **options)
-
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         defaults: Mapping[str, Any] = self.model.generation_defaults
         return defaults
 
     def _check_vocabulary(self, tokens: list[int]) -> None:
-        if max(tokens) >= self.model.vocabulary_size:
-            raise InputError(
-                f"The tokenizer gave the id {max(tokens):,}, but the model has {self.model.vocabulary_size:,} tokens. "
-                "They do not belong together."
-            )
+        check_vocabulary(tokens, self.model.vocabulary_size)
 
     def _submit(self, prompt: Prompt, options: GenerationOptions) -> Request:
         stops = stop_check(self.tokenizer.decode, prompt.tokens, options.stop) if options.stop else None

@@ -1,7 +1,7 @@
 """Text, or a conversation, to token ids."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -28,6 +28,9 @@ def is_conversation(data: object) -> bool:
 
 
 @PREPROCESSORS.register_module("nlp", module_name=Tasks.text_generation)
+@PREPROCESSORS.register_module("nlp", module_name=Tasks.text2text_generation)
+@PREPROCESSORS.register_module("nlp", module_name=Tasks.feature_extraction)
+@PREPROCESSORS.register_module("nlp", module_name=Tasks.sentence_embedding)
 @PREPROCESSORS.register_module("nlp", module_name="text-gen-tokenizer")  # ModelScope's name
 class TextPreprocessor(Preprocessor):
     """Tokenises with the checkpoint's tokenizer. An input may also be a mapping whose `first_sequence` key has it."""
@@ -65,5 +68,14 @@ class TextPreprocessor(Preprocessor):
 
     def encode(self, text: str) -> list[int]:
         ids = self.tokenizer.encode(text)
-        doubled = len(ids) > 1 and ids[:1] == self.tokenizer.frame[0] == ids[1:2]
+        doubled = self.tokenizer.frame == (ids[:1], []) and ids[:1] == ids[1:2]
         return ids[1:] if doubled else ids  # text that was rendered from a template brings its own BOS
+
+
+def tokenize(steps: Sequence[Any], data: Any, prefix: str = "", *, lower: bool = False) -> list[int]:
+    """Run an input through a chain that ends in a `TextPreprocessor`, with `prefix` put before the text at the end."""
+    for step in steps[:-1]:
+        data = step(data)
+    text = prefix + steps[-1].text_of(data)
+    ids: list[int] = steps[-1](text.lower() if lower else text)["input_ids"][0].tolist()
+    return ids

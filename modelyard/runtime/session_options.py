@@ -12,6 +12,7 @@ from modelyard.runtime.threads import default_threads
 _ENTRIES = {
     # Long enough for threads to stay awake between two tokens. The default, some 55 ms, starves the next session.
     "session.intra_op.spin_duration_us": "2000",
+    "session.prepack.enable_parallel": "1",  # packing the weights is most of a start
 }
 
 
@@ -20,6 +21,7 @@ def make_session_options(options: LoadOptions) -> Any:
     made.intra_op_num_threads = options.threads or default_threads()
     made.log_severity_level = 4  # failures arrive as exceptions, and need not be logged too
     made.enable_mem_pattern = False  # it keeps a plan for every input shape that it has ever seen
+    made.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL  # graphs come fused
     entries = dict(_ENTRIES)
     for key, value in options.session_options.items():
         if "." in key:

@@ -1,0 +1,102 @@
+"""Runs random batches and real text through a pipeline's model and through the reference."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from modelyard.config import FolderConfig
+from modelyard.errors import ConfigError
+from modelyard.hub import open_repository
+from modelyard.models import EncoderDecoderModel, EncoderModel, GraphModel
+from modelyard.models.generating import GeneratingModel
+from modelyard.pipelines import Pipeline
+from modelyard.pipelines.sentence_embedding import SentenceEmbeddingPipeline
+from modelyard.preprocessors import TextPreprocessor
+from modelyard.preprocessors.base import steps_of
+from modelyard.verification.references import Reference, Rows
+from modelyard.verification.report import TOLERANCES, Check, Report, Tolerance, VerificationError
+
+TEXTS = (
+    "The ferry leaves the harbour at dawn, and by noon the islands have sunk below the horizon.",
+    "Please send me the report before Friday.",
+    "Water boils at a lower temperature on a mountain, because the air above it presses down less. Cooks who live "
+    "high up therefore leave their rice and beans on the stove for much longer than the packet says.",
+    "translate English to German: The library is closed on Sundays, but the park stays open.",
+    "Thanks!",
+)
+RANDOM_LENGTHS = (1, 7, 33, 140)  # the last is past the distances that T5 tells apart
+_SENTENCE_OPTIONS = ("prompt", "prompt_name", "truncate_dim", "normalize_embeddings")
+
+
+def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, texts: Sequence[str] = TEXTS) -> Report:
+    """Compare a pipeline with transformers, and raise `VerificationError` if it differs by more than its precision may.
+
+    `reference` names the source model. It is needed only for an export whose source was a local folder.
+    """
+    model, steps = pipe.model, steps_of(pipe.preprocessor)
+    if not isinstance(model, GeneratingModel | EncoderModel) or not (steps and isinstance(steps[-1], TextPreprocessor)):
+        raise ConfigError(f"{pipe.task} has no reference to be verified against.")
+    if isinstance(texts, str) or not texts:
+        raise ConfigError("texts is a list of one or more texts.")
+    pipe._check_open()
+    folder = _source_folder(model, steps[-1], reference)
+    theirs = Reference(folder)
+    floats_only = isinstance(model, EncoderModel) and model.device == "cpu" and model.precision != "fp16"
+    tolerance = TOLERANCES["fp32" if floats_only else model.precision]
+
+    real = [steps[-1].encode(text) for text in texts]
+    checks = [Check("token ids", real == theirs.token_ids(texts))]
+    random = np.random.default_rng(0)
+    limit = model.max_input_tokens if isinstance(model, EncoderModel) else model.max_positions
+    batches = {
+        "random padded batch": [
+            random.integers(model.vocabulary_size, size=n).tolist()[:limit] for n in RANDOM_LENGTHS
+        ],
+        "real text": [row[:limit] for row in real if row],
+    }
+    checks += _compare_graphs(model, theirs, batches, tolerance)
+    if isinstance(pipe, SentenceEmbeddingPipeline) and len(steps) == 1:
+        options = {key: value for key, value in pipe.config["pipeline"].items() if key in _SENTENCE_OPTIONS}
+        vectors = [result["text_embedding"] for result in pipe(list(texts), truncation=True, on_error="raise")]
+        checks.append(Check.compare("sentence vectors", vectors, theirs.sentence_vectors(texts, **options), tolerance))
+
+    report = Report(model.repository.source, model.precision, model.device, tolerance, tuple(checks))
+    if not report.passed:
+        raise VerificationError(report)
+    return report
+
+
+def _compare_graphs(
+    model: GeneratingModel | EncoderModel, theirs: Reference, batches: dict[str, list[list[int]]], tolerance: Tolerance
+) -> Iterator[Check]:
+    if isinstance(model, EncoderModel):
+        encoder = theirs.load("AutoModelForTextEncoding")
+        for name, rows in batches.items():
+            yield Check.compare(name, model(rows), theirs.hidden_states(encoder, rows), tolerance)
+        return
+
+    generator = theirs.load(
+        "AutoModelForSeq2SeqLM" if isinstance(model, EncoderDecoderModel) else "AutoModelForCausalLM"
+    )
+    for name, rows in batches.items():
+        sources: Rows | None = None
+        if isinstance(model, EncoderDecoderModel):
+            sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
+        ours = model.batch_logits(rows, sources or [None] * len(rows))
+        yield Check.compare(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
+
+
+def _source_folder(model: GraphModel, text: TextPreprocessor, named: str | os.PathLike[str] | None) -> Path:
+    export = FolderConfig.read(Path(model.model_dir)).export
+    if named is not None:
+        repository = open_repository(named)
+    elif export is None:
+        return Path(model.model_dir)
+    elif export.source:
+        repository = open_repository(export.source, revision=export.revision)
+    else:
+        raise ConfigError(f"{model.model_dir} was exported from a local folder. Name that folder as the reference.")
+    repository.fetch([*model.files(repository), *text.files(repository)])
+    return repository.folder
