@@ -10,6 +10,8 @@ from modelyard.generation.scheduler import Scheduler
 from modelyard.runtime import cancellation
 from modelyard.runtime.process import Owner
 
+_CLOSED = "The pipeline was closed while this request was under way."
+
 
 class Engine:
     """Runs requests on a decoder.
@@ -22,7 +24,7 @@ class Engine:
         self._decoder = decoder
         self._scheduler = Scheduler()
         self._turn = threading.Condition()
-        self._stepping = False  # whoever set it owns the decoder and the running requests
+        self._stepper: int | None = None  # the thread that owns the decoder and the running requests
         self._closed = False
         self._owner = Owner()
 
@@ -38,54 +40,71 @@ class Engine:
     def wait(self, ready: Callable[[], object]) -> None:
         """Return once `ready()` is true. It must come true by the time that the caller's requests are done."""
         self._owner.check()
-        while True:
-            with self._turn:
-                self._turn.wait_for(lambda: not self._stepping or ready())
-                if ready():
-                    return
-                if self._closed:
-                    raise PipelineError("The pipeline was closed while this request was under way.")
-                cancellation.check()
-                self._stepping = True
-            self._take_turn(self._step)
+        try:
+            while self._await_turn(ready):
+                self._try_step()
+                self._end_turn()
+        finally:
+            self._end_turn()  # wherever Ctrl-C landed
 
     def cancel(self, request: Request) -> None:
         """Give up a request. It never waits for a step, because a dropped stream's finaliser may call it within one."""
-        if request.done or not self._owner.here:
-            return
-        request.cancelled = True
-        with self._turn:
-            if self._stepping:
-                return
-            self._stepping = True
-        self._take_turn(lambda: None)
+        if not request.done and self._owner.here:
+            request.cancelled = True
+            self._tidy_unless_busy()
 
     def close(self) -> None:
         """Let the step under way end, and refuse further ones."""
         if not self._owner.here:
             return
         with self._turn:
-            was_open, self._closed = not self._closed, True
-            self._turn.wait_for(lambda: not self._stepping)
-            if was_open:
-                del self._decoder
+            self._closed = True
+            # A signal handler may get here within its own thread's step, which cannot be waited for.
+            self._turn.wait_for(lambda: self._stepper in (None, threading.get_ident()))
+            self._tidy_unless_busy()
 
-    def _take_turn(self, work: Callable[[], None]) -> None:
+    def _await_turn(self, ready: Callable[[], object]) -> bool:
+        """Whether the caller must step. One busy thread can keep the turn, so the others check after every step."""
+        with self._turn:
+            while not ready():
+                if self._closed:
+                    raise PipelineError(_CLOSED)
+                cancellation.check()
+                if self._stepper is None:
+                    self._stepper = threading.get_ident()
+                    return True
+                self._turn.wait()
+            return False
+
+    def _tidy_unless_busy(self) -> None:
+        with self._turn:
+            if self._stepper is None:
+                self._stepper = threading.get_ident()
+                self._end_turn()
+
+    def _end_turn(self) -> None:
+        """Free what was cancelled or closed meanwhile, and let the next thread in."""
+        with self._turn:
+            if self._stepper != threading.get_ident():
+                return
+            try:
+                for request in [request for request in self._scheduler.running if request.cancelled]:
+                    self._retire(request)
+                if self._closed and hasattr(self, "_decoder"):
+                    self._fail_running(PipelineError(_CLOSED))
+                    del self._decoder
+            finally:
+                self._stepper = None
+                self._turn.notify_all()
+
+    def _try_step(self) -> None:
         try:
-            work()
+            self._step()
         except Exception as error:
             self._fail_running(error)
         except BaseException:
             self._fail_running(ModelError("The batch that this request ran in was interrupted."))
             raise
-        finally:
-            with self._turn:
-                try:
-                    for request in [r for r in self._scheduler.running if r.cancelled and not self._closed]:
-                        self._retire(request)
-                finally:
-                    self._stepping = False
-                    self._turn.notify_all()
 
     def _step(self) -> None:
         if admitted := self._scheduler.admit():

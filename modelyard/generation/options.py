@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from modelyard.config import Options, check
-from modelyard.errors import ModelError, warn
+from modelyard.errors import InputError, ModelError, warn
 
 DEFAULT_NEW_TOKENS = 256
 MAX_SEQUENCES = 64  # that the engine runs at once, and so also the most beams
@@ -36,6 +36,9 @@ _UNSUPPORTED: dict[str, Any] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
+
+_NOT_FROM_CHECKPOINTS = ("seed", "stop")  # not transformers' names: a `seed` there is left over from training
+_OLD_DEFAULTS = {"max_length": 20, "num_return_sequences": 1}  # old checkpoints list these without meaning them
 
 TokenIds = tuple[NonNegativeInt, ...]
 
@@ -93,9 +96,14 @@ class GenerationOptions(Options):
 
     def new_tokens_after(self, prompt_length: int) -> int:
         """The most tokens that may follow a prompt."""
-        if self.max_new_tokens is None and self.max_length is not None:
-            return self.max_length - prompt_length
-        return self.max_new_tokens or max(DEFAULT_NEW_TOKENS, self.least_tokens_after(prompt_length))
+        if self.max_new_tokens or self.max_length is None:
+            return self.max_new_tokens or max(DEFAULT_NEW_TOKENS, self.least_tokens_after(prompt_length))
+        if self.max_length <= prompt_length:
+            raise InputError(
+                f"The prompt has {prompt_length:,} tokens, and max_length={self.max_length} counts them. "
+                "Raise it, or use max_new_tokens."
+            )
+        return self.max_length - prompt_length
 
     def least_tokens_after(self, prompt_length: int) -> int:
         return self.min_length - prompt_length if self.min_new_tokens is None else self.min_new_tokens
@@ -114,16 +122,16 @@ class GenerationOptions(Options):
                 del merged["temperature"]
         elif given.get("num_beams", 1) != 1:
             merged["do_sample"] = False
-        return {**merged, **upper}
+        # None lifts a lower level's value. Lifting do_sample would make a checkpoint's temperature imply sampling.
+        return {**merged, **{key: value for key, value in upper.items() if key in given or key != "do_sample"}}
 
     @classmethod
     def of_checkpoint(cls, settings: Mapping[str, Any], origin: str) -> dict[str, Any]:
         """The options that a checkpoint's generation settings stand for. Warns of those that cannot be honoured."""
         if lost := [key for key, neutral in _UNSUPPORTED.items() if settings.get(key) not in (None, neutral)]:
             warn(f"{origin} sets {', '.join(lost)}, which modelyard does not apply. Results may differ.")
-        values = {key: settings[key] for key in GenerationOptions.model_fields if settings.get(key) is not None}
-        if values.get("num_return_sequences") == 1:
-            del values["num_return_sequences"]  # old checkpoints list every default
+        keys = [key for key in GenerationOptions.model_fields if key not in _NOT_FROM_CHECKPOINTS]
+        values = {key: settings[key] for key in keys if settings.get(key) not in (None, _OLD_DEFAULTS.get(key))}
         if settings.get("stop_strings"):
             values["stop"] = settings["stop_strings"]
         if values.get("do_sample") and values.get("num_beams", 1) != 1:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from modelyard.errors import InputError
 from modelyard.generation.beams import BeamSearch
 from modelyard.generation.decoder import Slot
 from modelyard.generation.options import GenerationOptions
@@ -24,11 +23,6 @@ class Request:
         context: Any = None,
     ) -> None:
         room = options.new_tokens_after(len(prompt))
-        if room < 1:
-            raise InputError(
-                f"The prompt has {len(prompt):,} tokens, and max_length={options.max_length} counts them. "
-                "Raise it, or use max_new_tokens."
-            )
         method = BeamSearch if options.num_beams > 1 else Sampling
         self.search: Search = method(prompt, options, min(len(prompt) + room, positions), stops)
         self.prompt = prompt

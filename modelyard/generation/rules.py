@@ -46,13 +46,14 @@ class BadWords:
 
 @dataclass(frozen=True)
 class Forbid:
-    """Forbid some tokens while the sequence is shorter than `until`."""
+    """Forbid some tokens at the positions from `start` up to `until`."""
 
     ids: Sequence[int]
+    start: int = 0
     until: float = np.inf
 
     def __call__(self, tokens: Sequence[int], scores: Logits) -> None:
-        if len(tokens) < self.until:
+        if self.start <= len(tokens) < self.until:
             scores[_known(self.ids, scores)] = -np.inf
 
 
@@ -84,10 +85,10 @@ def rules_for(options: GenerationOptions, prompt_length: int, max_length: int) -
         (options.repetition_penalty != 1, RepetitionPenalty(options.repetition_penalty)),
         (options.no_repeat_ngram_size, NoRepeatedNgram(options.no_repeat_ngram_size)),
         (bad_words, BadWords(bad_words)),
-        (least > 0, Forbid(options.eos_token_id, prompt_length + least)),
+        (least > 0, Forbid(options.eos_token_id, until=prompt_length + least)),
         (forced_first, Force(forced_first, 1)),
         (options.forced_eos_token_id, Force(options.forced_eos_token_id, max_length - 1)),
         (options.suppress_tokens, Forbid(options.suppress_tokens)),
-        (options.begin_suppress_tokens, Forbid(options.begin_suppress_tokens, first_free + 1)),
+        (options.begin_suppress_tokens, Forbid(options.begin_suppress_tokens, first_free, first_free + 1)),
     ]
     return [rule for wanted, rule in candidates if wanted]

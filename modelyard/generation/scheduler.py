@@ -20,13 +20,16 @@ class Scheduler:
         admitted = []
         slots = sum(request.search.width for request in self.running)
         tokens = sum(request.pending for request in self.running)
-        while self.waiting and tokens < STEP_TOKENS and slots + self.waiting[0].search.width <= MAX_SEQUENCES:
-            request = self.waiting.popleft()
+        while self.waiting and tokens < STEP_TOKENS:
+            request = self.waiting[0]
             if not request.cancelled:
+                slots += request.search.width
+                if slots > MAX_SEQUENCES:
+                    break
                 admitted.append(request)
                 self.running.append(request)
-                slots += request.search.width
                 tokens += request.pending
+            self.waiting.popleft()
         return admitted
 
     def plan(self) -> list[tuple[Request, int]]:
