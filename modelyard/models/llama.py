@@ -2,10 +2,10 @@
 
 import functools
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, PositiveFloat, PositiveInt, model_validator
 
 from modelyard.config import Record
 from modelyard.graphs import Activation, Builder, Heads, Rotary, Value
@@ -14,10 +14,11 @@ from modelyard.models import CausalModel, Settings
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
 
+Off = Annotated[bool, AfterValidator(lambda _: False)]
+"""A switch of Llama's that a related architecture lacks, whatever its config.json says."""
+
 
 class Rope(Record):
-    model_config = ConfigDict(extra="ignore")
-
     rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: PositiveFloat = 10_000
     partial_rotary_factor: Literal[1] = 1
@@ -69,7 +70,10 @@ class LlamaSettings(Settings):
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if isinstance(rope, dict):
             outside = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
-            rope = {**outside, "rope_type": rope.get("type", "default"), **rope}
+            rope = {**outside, **rope}
+            rope.setdefault("rope_type", rope.pop("type", "default"))
+            if context := config.get("original_max_position_embeddings"):  # this one wins from outside
+                rope["original_max_position_embeddings"] = context
         return {**config, "rope_parameters": rope}
 
     @property

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from modelyard.models.llama import Llama, LlamaSettings
+from modelyard.models.llama import Llama, LlamaSettings, Off
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
 
@@ -10,6 +10,8 @@ from modelyard.tasks import Tasks
 class MistralSettings(LlamaSettings):
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131_072
+    attention_bias: Off = False
+    mlp_bias: Off = False
     sliding_window: PositiveInt | None = 4096
     layer_types: None = None  # with it, transformers loads the checkpoint as another architecture
 

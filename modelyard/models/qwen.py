@@ -5,13 +5,15 @@ from typing import Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from modelyard.graphs import Builder, Value
-from modelyard.models.llama import Llama, LlamaSettings
+from modelyard.models.llama import Llama, LlamaSettings, Off
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
 
 
 class Qwen2Settings(LlamaSettings):
     max_position_embeddings: PositiveInt = 32_768
+    attention_bias: Off = False
+    mlp_bias: Off = False
     use_sliding_window: bool = False
     sliding_window: PositiveInt | None = 4096
     max_window_layers: int = 28
@@ -30,6 +32,7 @@ class Qwen2Settings(LlamaSettings):
 
 class Qwen3Settings(Qwen2Settings):
     head_dim: PositiveInt | None = 128
+    attention_bias: bool = False
 
 
 @MODELS.register_module(Tasks.text_generation, module_name="qwen2")

@@ -96,6 +96,8 @@ def _pytorch(path: Path) -> dict[str, Callable[[], Array]]:
         raise ModelError(
             f"{path} is damaged, or holds more than weights. modelyard never runs the code in a pickle."
         ) from error
+    if not all(isinstance(name, str) and torch.is_tensor(tensor) for name, tensor in state.items()):
+        raise ModelError(f"{path} is not a mapping of names to tensors. Save the model's state_dict alone.")
 
     def read(tensor: Any) -> Array:
         tensor = tensor.detach()
