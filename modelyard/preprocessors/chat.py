@@ -12,6 +12,7 @@ from modelyard.errors import InputError, ModelError
 from modelyard.preprocessors.tokenizer import MAX_CHARACTERS, Tokenizer
 
 MAX_DEPTH = 32
+_TEMPLATE_NAMES = ("default", "tool_use")
 
 Message = Mapping[str, Any]
 
@@ -24,16 +25,16 @@ class ChatTemplate:
     def encode(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> tuple[str, list[int]]:
         """The prompt that asks for the next reply, and its tokens. The template alone decides on special tokens.
 
-        A message may spell one, as `<|im_end|>`. That stays text, or its author could end the turn and speak as the
-        system. Such spellings are broken by a mark until the template's own special tokens have been found.
+        A message or a document may spell one, as `<|im_end|>`. That stays text, or its author could end the turn and
+        speak as the system. Such spellings are broken by a mark until the template's own special tokens are found.
         """
-        tokenizer, mark = self._tokenizer, f"\uf8ff{secrets.token_hex(8)}"
+        tokenizer, mark = self._tokenizer, f"{secrets.randbits(128):039}"  # digits pass through JSON and repr unchanged
 
         def disarm(text: str) -> str:
             return tokenizer.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], text)
 
         checked = [_plain(_checked(message, place), disarm) for place, message in enumerate(messages)]
-        prompt = self._render(checked, _plain(variables, str))
+        prompt = self._render(checked, _plain(variables, disarm))
         if mark not in prompt:
             return prompt, tokenizer.encode(prompt, add_special_tokens=False)
         ids = []
@@ -43,7 +44,10 @@ class ChatTemplate:
         return prompt.replace(mark, ""), ids
 
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
-        template = self._template
+        templates = self._templates
+        template = templates.get("default" if variables.get("tools") is None else "tool_use", templates.get("default"))
+        if template is None:
+            raise InputError("This model has no chat template. Give it text, or choose an instruction-tuned model.")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
         pieces, length = [], 0
         try:
@@ -56,15 +60,13 @@ class ChatTemplate:
         return "".join(pieces)
 
     @functools.cached_property
-    def _template(self) -> Any:
+    def _templates(self) -> dict[str, Any]:
         file = self._folder / "chat_template.jinja"
-        source = file.read_text(encoding="utf-8-sig") if file.exists() else self._tokenizer.config.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
-            raise InputError("This model has no chat template. Give it text, or choose an instruction-tuned model.")
         try:
-            return _environment().from_string(source)
+            source = file.read_text("utf-8-sig") if file.exists() else self._tokenizer.config.get("chat_template")
+            named = {each["name"]: each["template"] for each in source} if isinstance(source, list) else {}
+            sources = named or {"default": source}
+            return {key: _environment().from_string(sources[key]) for key in _TEMPLATE_NAMES if sources.get(key)}
         except Exception as error:
             raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
 
@@ -102,7 +104,7 @@ def _plain(value: Any, on_text: Callable[[str], str], depth: int = 0) -> Any:
 @functools.cache
 def _environment() -> Any:
     """The settings, filters and functions that transformers gives to templates."""
-    from jinja2 import ext, nodes, parser, sandbox
+    from jinja2 import ext, nodes, parser, sandbox, utils
 
     class GenerationTag(ext.Extension):
         """`{% generation %}` marks the assistant's part for training, and changes no text."""
@@ -113,12 +115,27 @@ def _environment() -> Any:
             next(parser.stream)
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
+    class Namespace(utils.Namespace):
+        """Python looks up hooks such as `__html__` without asking the sandbox, so a template may not supply them."""
+
+        def __getattribute__(self, name: str) -> Any:
+            if name.startswith("_") and name not in ("__class__", "_Namespace__attrs"):
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+    def tojson(
+        value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    ) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
     def raise_exception(message: str) -> NoReturn:
         raise ValueError(message)
 
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, GenerationTag]
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = tojson
+    # Jinja hands out the class `dict`, whose `mro` leads to other classes.
+    environment.globals.update(namespace=Namespace, dict=lambda *pairs, **items: dict(*pairs, **items))
     environment.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
     return environment
