@@ -27,6 +27,7 @@ class TextGenerationPipeline(GeneratingPipeline):
         tokens = encoded["input_ids"][0].tolist() or self._start_of_text()
         self._check_vocabulary(tokens)
         kept = self._fit(tokens, options)
+        options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
         return Prompt(kept, truncated=len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text)
 
     def _is_one_input(self, inputs: object) -> bool:
@@ -41,13 +42,15 @@ class TextGenerationPipeline(GeneratingPipeline):
     def _fit(self, tokens: list[int], options: TextGenerationOptions) -> list[int]:
         """A prompt is cut at its start, so that the continuation follows what came last. BOS stays."""
         limit = self.model.max_positions
-        if len(tokens) <= limit:
+        if len(tokens) < limit or (len(tokens) == limit and not options.truncation):
             return tokens
         if not options.truncation:
             raise InputError(
                 f"The prompt has {len(tokens):,} tokens, and the model takes {limit:,}. "
                 "Shorten it, or pass truncation=True to keep its end."
             )
-        start, _ = self.tokenizer.frame
+        bos = self.tokenizer.id_of("bos_token")
+        start = self.tokenizer.frame[0] or ([] if bos is None else [bos])
+        kept = len(start) if tokens[: len(start)] == start else 0  # a chat template decides for itself
         room = min(options.max_new_tokens or DEFAULT_NEW_TOKENS, limit // 2)
-        return start + tokens[len(start) + room - limit :]
+        return tokens[:kept] + tokens[kept + room - limit :]
