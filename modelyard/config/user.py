@@ -84,4 +84,5 @@ def _is_path(source: str, folder: Path) -> bool:
     """What could be a hub id is one, unless such a folder exists. One in the working directory must not be opened."""
     if not source or "://" in source:
         return False
-    return source.startswith(".") or source.count("/") > 1 or any(map(os.path.exists, (folder / source, source)))
+    exists = any(map(os.path.exists, (str(folder / source), source)))
+    return exists or source.startswith(".") or source.count("/") > 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pkgutil
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -161,7 +162,8 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         parts = [self, self.model, *steps_of(self.preprocessor)]
-        return saving.rebuild, (self.config, sorted({type(part).__module__ for part in parts}))
+        rebuild = pkgutil.resolve_name("modelyard.pipelines.builder:rebuild")  # that module imports this one
+        return rebuild, (self.config, sorted({type(part).__module__ for part in parts}))
 
     def __repr__(self) -> str:
         source = self._config.get("model", {}).get("source")

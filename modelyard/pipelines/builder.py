@@ -1,6 +1,7 @@
 """From a task, a model's name and configs, to a pipeline."""
 
 import contextlib
+import importlib
 import inspect
 import os
 from collections.abc import Mapping
@@ -98,6 +99,14 @@ def pipeline(
         raise ConfigError(f"{twice[0]!r} is given twice: under that name, and under ModelScope's.")
     keywords |= renamed
     return build_pipeline(task, model, preprocessor=preprocessor, device=device, **keywords)
+
+
+def rebuild(config: Mapping[str, Any], modules: Iterable[str]) -> Any:
+    """Unpickle a pipeline. `modules` register its classes, and some may be reachable only through its `imports`."""
+    read_config(config)
+    for module in modules:
+        importlib.import_module(module)
+    return build_pipeline(config=config)
 
 
 class _Found(NamedTuple):

@@ -1,7 +1,6 @@
 """A pipeline as a config, and as a folder."""
 
 import contextlib
-import importlib
 import json
 import os
 import shutil
@@ -9,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import modelyard
-from modelyard.config import MACHINE_KEYS, FolderConfig, read_config
+from modelyard.config import MACHINE_KEYS, FolderConfig
 from modelyard.config.folder import FILE_NAME, FORMAT_VERSION, Saved
 from modelyard.errors import ConfigError, ModelError, StorageError
 from modelyard.files import staged_folder, write_json
@@ -39,14 +37,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def rebuild(config: Mapping[str, Any], modules: Iterable[str]) -> Any:
-    """Unpickle a pipeline. `modules` register its classes, and some may be reachable only through its `imports`."""
-    read_config(config)
-    for module in modules:
-        importlib.import_module(module)
-    return modelyard.build_pipeline(config=config)
 
 
 def save(
