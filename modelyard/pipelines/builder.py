@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from modelyard.config import LOAD_KEYS, FolderConfig, UserConfig, preprocessor_steps, read_config
