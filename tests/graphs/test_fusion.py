@@ -19,7 +19,8 @@ LAYERS = {
     "gpt2": {
         "product": 4,
         "GroupQueryAttention": 1,
-        "SkipLayerNormalization": 2,
+        "Add": 2,  # on a CPU, SkipLayerNormalization is slower than the two nodes
+        "LayerNormalization": 2,
         "FastGelu": 1,
         "Gather": 2,
         "Flatten": 1,

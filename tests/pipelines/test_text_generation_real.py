@@ -24,7 +24,7 @@ MOST_KL = {GPT2: {"int8": 0.01}, SMOLLM2: {"fp16": 0.001, "int8": 0.01, "int4": 
 AWKWARD = [
     "In 2024, 1234567 people paid $3.50",
     "  two  spaces \n\n\ttab\r\n ",
-    "你好，世界。こんにちは ½²",
+    "你好，世界。こんにちは",
     "😸 👩‍👩‍👧 é e\u0301",
     "it's<|endoftext|> they'LL",
 ]
@@ -90,7 +90,7 @@ def test_tokenizer_json_decides_how_spaces_before_digits_are_split(pipe, name):
     """transformers 5's AutoTokenizer drops SmolLM2's rule for digits, with which that model was trained."""
     from transformers import PreTrainedTokenizerFast
 
-    text = "a  1   22\t333\n\n4"
+    text = "a  1   22\t333\n\n4 ½²"
     assert pipe.preprocessor(text)["input_ids"][0].tolist() == PreTrainedTokenizerFast.from_pretrained(name).encode(
         text
     )
