@@ -11,6 +11,7 @@ from modelyard.tasks import Tasks
 
 
 class BertSettings(Settings):
+    vocab_size: PositiveInt
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
@@ -47,7 +48,8 @@ class Bert(EncoderModel):
 
     def encode(self, g: Builder, tokens: Value) -> Value:
         s, e = self.settings, g.at("embeddings")
-        x = e.embed(tokens, "word_embeddings") + e.constant(e.weight("token_type_embeddings.weight")[0])
+        x = e.embed(tokens, "word_embeddings", rows=s.vocab_size)
+        x = x + e.constant(e.weight("token_type_embeddings.weight")[0])
         x = x + e.embed(g.positions, "position_embeddings", rows=s.max_position_embeddings)
         x = e.layer_norm(x, "LayerNorm", s.layer_norm_eps)
         for layer in range(s.num_hidden_layers):

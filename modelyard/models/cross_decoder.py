@@ -25,8 +25,6 @@ class CrossDecoder(GraphDecoder):
         self._sources: dict[int, Sequence[int]] = {}  # whose keys and values each row holds, in use or not
 
     def open(self, contexts: Sequence[Any]) -> list[Row]:
-        if not any(self._rows):
-            self._cross, self._sources = None, {}  # attention pays for the whole capacity, so start small again
         rows = super().open(contexts)
         cross = self._reserve_cross(max(map(len, contexts)))
         tensors, _, heads, capacity, head_size = cross.shape
@@ -36,6 +34,11 @@ class CrossDecoder(GraphDecoder):
             cross.write_row(row.index, padded)
             self._sources[row.index] = source
         return rows
+
+    def release(self, slot: Row) -> None:
+        super().release(slot)
+        if not any(self._rows):  # attention pays for the whole capacity, so start small again
+            self._cross, self._sources, self._binding = None, {}, None
 
     def _copy(self, row: Row, target: int) -> None:
         super()._copy(row, target)

@@ -1,13 +1,14 @@
 """T5, in its first version, in version 1.1 (which Flan-T5 uses), and as mT5."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from modelyard.errors import ModelError
 from modelyard.graphs import Activation, Builder, Heads, Role, Value
+from modelyard.graphs.graph import Array
 from modelyard.models import EncoderDecoderModel, EncoderModel, GraphModel, Settings
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
@@ -17,10 +18,12 @@ MAX_TOKENS = 4096
 
 
 class T5Settings(Settings):
+    vocab_size: PositiveInt
     d_kv: PositiveInt = 64
     num_heads: PositiveInt
     num_layers: PositiveInt
     num_decoder_layers: PositiveInt | None = None
+    relative_attention_num_buckets: int = Field(32, ge=4)
     relative_attention_max_distance: PositiveInt = 128
     layer_norm_epsilon: float = 1e-6
     dense_act_fn: Activation
@@ -41,6 +44,12 @@ class T5Settings(Settings):
             "scale_decoder_outputs": config.get("tie_word_embeddings", True) and not multilingual,
         }
         return {**derived, **config}
+
+    @model_validator(mode="after")
+    def _reaches_the_shared_buckets(self) -> Self:
+        if self.relative_attention_max_distance <= self.relative_attention_num_buckets // 2:
+            raise ValueError("relative_attention_max_distance must be more than half the number of buckets")
+        return self
 
     @property
     def heads(self) -> Heads:
@@ -80,7 +89,8 @@ class T5Layers(GraphModel):
 
     def stack(self, g: Builder, tokens: Value, name: str, layers: int) -> Value:
         decoder = name == "decoder"
-        x = g.at(role=Role.WIDE_RANGE).embed(tokens, _embedding(g, name))
+        table = _embedding(g, name, self.settings.tie_word_embeddings)
+        x = g.at(role=Role.WIDE_RANGE).embed(tokens, table, rows=self.settings.vocab_size)
         bias = self.position_bias(g.at(name), causal=decoder)
         for layer in range(layers):
             x = self.block(g.at(f"{name}.block.{layer}.layer"), x, bias, decoder=decoder)
@@ -93,16 +103,13 @@ class T5Layers(GraphModel):
         return g.rms_norm(x, name, self.settings.layer_norm_epsilon)
 
     def position_bias(self, g: Builder, *, causal: bool) -> Value:
-        """Near distances have a bucket each, and far ones share buckets on a log scale. All layers use the first's."""
-        table = g.weight("block.0.layer.0.SelfAttention.relative_attention_bias.weight")
-        reach = self.settings.relative_attention_max_distance
-        offsets = np.arange(-max(reach, len(table)), max(reach, len(table)) + 1)
-        count = len(table) if causal else len(table) // 2  # an encoder has half of them for each direction
-        distances = np.maximum(-offsets, 0) if causal else np.abs(offsets)
-        near = count // 2
-        scaled = np.log(np.maximum(distances, near).astype(np.float32) / near) / math.log(reach / near) * (count - near)
-        buckets = np.where(distances < near, distances, np.minimum(near + scaled.astype(int), count - 1))
-        return g.distance_bias(table[buckets if causal else buckets + count * (offsets > 0)])
+        """All of a stack's layers use the first one's table."""
+        s, name = self.settings, "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        count, reach = s.relative_attention_num_buckets, s.relative_attention_max_distance
+        table = g.weight(name)
+        if len(table) != count:
+            raise ModelError(f"{name} has {len(table)} buckets where config.json implies {count}.")
+        return g.distance_bias(table[distance_buckets(np.arange(-reach, reach + 1), count, reach, causal=causal)])
 
 
 class T5Encoder(T5Layers, EncoderModel):
@@ -139,13 +146,26 @@ class T5(T5Layers, EncoderDecoderModel):
         x = self.stack(g, tokens, "decoder", self.decoder_layers)
         if s.scale_decoder_outputs and x.width:
             x = x * x.width**-0.5
-        return g.head(x, g.tied(_embedding(g, "decoder"), "lm_head", s.tie_word_embeddings)[1])
+        tied = s.tie_word_embeddings
+        return g.head(x, g.tied(_embedding(g, "decoder", tied), "lm_head", tied)[1])
 
 
-def _embedding(g: Builder, stack: str) -> str:
-    """One table serves both stacks, and is saved under any of these names."""
+def distance_buckets(offsets: Array, count: int, reach: int, *, causal: bool) -> Array:
+    """Near distances have a bucket each, and those up to `reach` share the others on a log scale."""
+    count = count if causal else count // 2  # an encoder has half of them for each direction
+    distances, near = np.maximum(-offsets, 0) if causal else np.abs(offsets), count // 2
+    # Some distances lie on a bucket's edge, so round as torch does. NumPy's own fp32 logarithm is less exact.
+    logs = np.log(np.maximum(distances, near).astype(np.float32) / near, dtype=np.float64).astype(np.float32)
+    far = near + (logs / math.log(reach / near) * (count - near)).astype(int)
+    buckets = np.where(distances < near, distances, np.minimum(far, count - 1))
+    return buckets if causal else buckets + count * (offsets > 0)
+
+
+def _embedding(g: Builder, stack: str, tied: bool) -> str:
+    """One table serves both stacks, and is saved under any of these names. If tied, the head's is another."""
     names = [f"{stack}.embed_tokens", "shared", "encoder.embed_tokens", "decoder.embed_tokens"]
-    return next((name for name in names if g.has(f"{name}.weight")), "shared")
+    stored = next((name for name in names if g.has(f"{name}.weight")), "shared")
+    return g.tied(stored, "lm_head", tied)[0]
 
 
 for _name in ("t5", "mt5", "T5"):  # the last is ModelScope's
