@@ -5,17 +5,43 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.errors import ModelError
+from modelyard.files import read_settings
 from modelyard.hub import Repository
 
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_SETTINGS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+# Families of tokenizers whose rules are known here, by class and by the model types that default to them.
+_FAMILIES = {"T5Tokenizer": "t5", "MT5Tokenizer": "t5", "mt5": "t5", "BertTokenizer": "bert", "GPT2Tokenizer": "gpt2"}
+
+
+def _family(folder: Path, config: Mapping[str, Any]) -> str | None:
+    """As AutoTokenizer chooses: by the class that either config names, or else by the model's type."""
+    model = read_settings(folder / "config.json", optional=True)
+    name = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type")
+    return name and _FAMILIES.get(name.removesuffix("Fast"), name)
+
+
+def _require_family(family: str, folder: Path, config: Mapping[str, Any]) -> None:
+    if (found := _family(folder, config)) not in (None, family):  # others split words by rules that no file holds
+        raise ValueError(f"{found} needs a tokenizer.json")
 
 
 def _whole(folder: Path, config: Mapping[str, Any]) -> Any:
-    from tokenizers import Tokenizer
+    """transformers imposes a family's rules on the file, so the same is done here."""
+    from tokenizers import Tokenizer, normalizers
 
     backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if config.get("tokenizer_class", "").removesuffix("Fast") in ("T5Tokenizer", "MT5Tokenizer"):
-        _split_like_sentencepiece(backend)  # as transformers does: older files keep trailing spaces as tokens
+    family = _family(folder, config)
+    if family == "t5":
+        _split_like_sentencepiece(backend)  # older files keep trailing spaces as tokens
+    elif family == "bert":
+        backend.normalizer = normalizers.BertNormalizer(**_bert_rules(config))
     return backend
 
 
@@ -24,8 +50,11 @@ def _unigram(folder: Path, config: Mapping[str, Any]) -> Any:
     from sentencepiece import sentencepiece_model_pb2
     from tokenizers import Tokenizer, models, normalizers, processors
 
+    _require_family("t5", folder, config)
     proto = sentencepiece_model_pb2.ModelProto.FromString((folder / "spiece.model").read_bytes())
-    if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM or not proto.pieces:
+    if not (proto.pieces and proto.HasField("normalizer_spec")):  # the file's first part, and its last
+        raise ValueError("it is incomplete")
+    if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
         raise ValueError("it is not a unigram model, so the folder needs a tokenizer.json")
     sentinels = [f"<extra_id_{number}>" for number in reversed(range(config.get("extra_ids", 100)))]
     pieces = [(piece.piece, piece.score) for piece in proto.pieces] + [(token, 0.0) for token in sentinels]
@@ -52,22 +81,22 @@ def _split_like_sentencepiece(backend: Any) -> None:
 def _word_piece(folder: Path, config: Mapping[str, Any]) -> Any:
     from tokenizers import BertWordPieceTokenizer, Tokenizer
 
-    if not config.get("tokenizer_class", "BertTokenizer").startswith("BertTokenizer"):
-        raise ValueError(f"{config['tokenizer_class']} needs a tokenizer.json")
-    bert = BertWordPieceTokenizer(
-        str(folder / "vocab.txt"),
-        lowercase=config.get("do_lower_case", True),
-        strip_accents=config.get("strip_accents"),
-        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
-    )
-    return Tokenizer.from_str(bert.to_str())
+    _require_family("bert", folder, config)
+    return Tokenizer.from_str(BertWordPieceTokenizer(str(folder / "vocab.txt"), **_bert_rules(config)).to_str())
+
+
+def _bert_rules(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "lowercase": config.get("do_lower_case", True),
+        "strip_accents": config.get("strip_accents"),
+        "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+    }
 
 
 def _byte_level_bpe(folder: Path, config: Mapping[str, Any]) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    if not config.get("tokenizer_class", "GPT2").startswith("GPT2"):  # others split words by rules that no file holds
-        raise ValueError(f"{config['tokenizer_class']} needs a tokenizer.json")
+    _require_family("gpt2", folder, config)
     backend = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=config.get("add_prefix_space", False))
     backend.decoder = decoders.ByteLevel()
@@ -89,8 +118,6 @@ def tokenizer_files(repository: Repository) -> list[str]:
 
 
 def load_backend(folder: Path, config: Mapping[str, Any], named_tokens: Sequence[str]) -> Any:
-    from tokenizers import AddedToken
-
     names = next((names for names in _LAYOUTS if all((folder / name).exists() for name in names)), None)
     if names is None:
         raise ModelError(
@@ -99,14 +126,28 @@ def load_backend(folder: Path, config: Mapping[str, Any], named_tokens: Sequence
         )
     try:
         backend = _LAYOUTS[names](folder, config)
-        # tokenizer_config.json may add tokens, and may call some special, that the main file does not.
-        present = backend.get_added_tokens_decoder()
-        listed = {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()}
-        backend.add_tokens([AddedToken(**listed[id]) for id in sorted(listed.keys() - present.keys())])
+        _add_tokens(backend, folder, config, named_tokens)
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"Cannot read {folder / names[0]}: {error}") from error
-    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    backend.add_special_tokens([t for t in named_tokens if t not in special and backend.token_to_id(t) is not None])
     backend.no_padding()
     backend.no_truncation()
     return backend
+
+
+def _add_tokens(backend: Any, folder: Path, config: Mapping[str, Any], named_tokens: Sequence[str]) -> None:
+    """The files beside the main one may add tokens that it lacks, and may call some special."""
+    from tokenizers import AddedToken
+
+    extra = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
+    further = [
+        t["content"] if isinstance(t, dict) else t for t in (extra.values() if isinstance(extra, dict) else extra)
+    ]
+    listed = {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()} or {
+        id: {"content": content, "special": content in (*named_tokens, *further)}
+        for content, id in read_settings(folder / "added_tokens.json", optional=True).items()
+    }
+    present = backend.get_added_tokens_decoder()
+    backend.add_tokens([AddedToken(**listed[id]) for id in sorted(listed.keys() - present.keys())])
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    known = [token for token in named_tokens if backend.token_to_id(token) is not None]
+    backend.add_special_tokens([token for token in known + further if token not in special])
