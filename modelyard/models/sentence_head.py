@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import ConfigDict, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 from modelyard.config import Record, check
 from modelyard.errors import ModelError
@@ -16,6 +16,8 @@ from modelyard.models.weights import Weights, weight_files
 
 _MODULES = "modules.json"
 _SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+# What sentence-transformers hands on to transformers, where it can change any part of the result.
+_OVERRIDES = ("config_args", "model_args", "tokenizer_args", "processing_kwargs", "query_expansion")
 
 # Each takes the pooled tokens' vectors and their places, counted from 1. Older folders switch them on in this order.
 _POOLINGS: dict[str, tuple[str, Callable[[Array, Array], Any]]] = {
@@ -40,11 +42,30 @@ class _File(Record):
 class SentenceSettings(_File):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
-    prompts: dict[str, str] = {}
+    prompts: dict[str, str | None] = Field({}, validate_default=True)
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
     model_type: Literal["SentenceTransformer"] = "SentenceTransformer"
     transformer_task: Literal["feature-extraction"] = "feature-extraction"
+    module_output_name: Literal["token_embeddings"] = "token_embeddings"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_overrides(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if stated := [key for key in _OVERRIDES if config.get(key)]:
+            raise ValueError(f"it sets {stated[0]}, which modelyard does not apply")
+        return config
+
+    @field_validator("prompts")
+    @classmethod
+    def _with_usual_names(cls, prompts: dict[str, str | None]) -> dict[str, str | None]:
+        return {"query": None, "document": None, **prompts}
+
+    @model_validator(mode="after")
+    def _default_is_listed(self) -> Self:
+        if self.default_prompt_name not in (None, *self.prompts):
+            raise ValueError(f"default_prompt_name is {self.default_prompt_name!r}, which is not among the prompts")
+        return self
 
 
 class _Pooling(_File):
@@ -149,5 +170,11 @@ def _dense(folder: Path) -> Callable[[Array], Array]:
     weights = Weights(folder, weight_files(LocalFolder(folder)))
     matrix = weights["linear.weight"].astype(np.float32)
     bias = weights["linear.bias"].astype(np.float32) if settings.bias else 0
-    # Not `@`: that wakes BLAS's threads, which then spin against the encoder's.
-    return lambda vector: activation(np.einsum("oi,i->o", matrix, vector) + bias)
+
+    def step(vector: Array) -> Array:
+        if matrix.shape[1:] != vector.shape:
+            raise ModelError(f"{folder} takes {matrix.shape[-1]} features, and the step before gives {len(vector)}.")
+        # Not `@`: that wakes BLAS's threads, which then spin against the encoder's.
+        return activation(np.einsum("oi,i->o", matrix, vector) + bias)
+
+    return step

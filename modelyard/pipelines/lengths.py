@@ -8,7 +8,7 @@ from modelyard.config import Options
 from modelyard.errors import ConfigError, InputError
 from modelyard.preprocessors import Tokenizer
 
-_TRAINED_LENGTH = 512  # of T5 and BERT, for a checkpoint that states none
+_TRAINED_LENGTH = 512  # of T5, for a checkpoint that states none
 
 
 class InputLengthOptions(Options):
@@ -24,16 +24,20 @@ def check_vocabulary(tokens: list[int], size: int) -> None:
         raise InputError("The text has no tokens.")
     if max(tokens) >= size:
         raise InputError(
-            f"The tokenizer gave the id {max(tokens):,}, but the model has {size:,} tokens. They do not belong together."
+            f"The tokenizer gave the id {max(tokens):,}, but the model has {size:,} tokens. "
+            "They do not belong together."
         )
 
 
 class InputFitter:
     def __init__(self, model: Any, tokenizer: Tokenizer, *, limit: int | None = None, cuts: bool = False) -> None:
-        stated = (limit, tokenizer.config.get("model_max_length"), model.checkpoint_config.get("n_positions"))
+        """With `cuts`, the model's own settings ask for cutting: at the length that they state, and no earlier."""
+        self._ceiling: int = model.max_input_tokens
+        config = model.checkpoint_config
+        trained = [self._ceiling] if cuts else [config.get("max_position_embeddings"), config.get("n_positions")]
+        stated = [limit, tokenizer.config.get("model_max_length"), *trained]
         # transformers writes 1e30 for "no limit".
         usual = next((int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9), _TRAINED_LENGTH)
-        self._ceiling: int = model.max_input_tokens
         self._usual = min(usual, self._ceiling)
         self._vocabulary_size: int = model.vocabulary_size
         self._tokenizer = tokenizer
@@ -51,7 +55,8 @@ class InputFitter:
         if not (self._cuts if options.truncation is None else options.truncation):
             more = f", or raise max_input_tokens (up to {self._ceiling:,})" if limit < self._ceiling else ""
             raise InputError(
-                f"The text has {len(tokens):,} tokens, and the limit is {limit:,}. Pass truncation=True to cut it{more}."
+                f"The text has {len(tokens):,} tokens, and the limit is {limit:,}. "
+                f"Pass truncation=True to cut it{more}."
             )
         if self._tokenizer.config.get("truncation_side") == "left":
             return before + tokens[len(before) - limit :], True

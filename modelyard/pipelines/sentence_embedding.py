@@ -1,6 +1,6 @@
 """sentence-embedding: one vector for each text, as sentence-transformers makes it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -65,8 +65,7 @@ class SentenceEmbeddingPipeline(EncodingPipeline):
         return Texts(tuple(np.array(tokens) for tokens, _ in fitted), any(cut for _, cut in fitted), as_matrix)
 
     def postprocess(self, outputs: Texts, options: SentenceEmbeddingOptions) -> Embedding:
-        prompt = self._prompt(options)
-        prompt_tokens = len(self._tokenize("", prompt)) - len(self.tokenizer.frame[1]) if prompt else 0
+        prompt_tokens = self._length_of(self._prompt(options))
         size = options.truncate_dim or self._head.settings.truncate_dim
         vectors = [self._head(states, prompt_tokens)[:size] for states in outputs.rows]
         if options.normalize_embeddings:
@@ -79,6 +78,13 @@ class SentenceEmbeddingPipeline(EncodingPipeline):
     def _tokenize(self, text: Any, prompt: str) -> list[int]:
         return tokenize(steps_of(self.preprocessor), text, prompt, lower=self._head.settings.do_lower_case)
 
+    def _length_of(self, prompt: str) -> int:
+        """In tokens, with the special ones that come before it."""
+        if not prompt:
+            return 0
+        tokens = tokenize(steps_of(self.preprocessor)[-1:], prompt, lower=self._head.settings.do_lower_case)
+        return len(tokens) - len(self.tokenizer.frame[1])
+
     def _prompt(self, options: SentenceEmbeddingOptions) -> str:
         if options.prompt is not None:
             return options.prompt
@@ -88,14 +94,20 @@ class SentenceEmbeddingPipeline(EncodingPipeline):
         prompts = self._head.settings.prompts
         if name is not None and name not in prompts:
             raise ConfigError(f"This model has no prompt named {name!r}. {suggest(name, prompts)}")
-        return "" if name is None else prompts[name]
+        return "" if name is None else prompts[name] or ""
 
 
 def _sentences(inputs: Mapping[str, Any]) -> list[Any]:
     """ModelScope's input: the sources, and then the sentences to compare with the first of them."""
     if unknown := [key for key in inputs if key not in (_SOURCES, _COMPARED)]:
         raise InputError(f"Unknown key {unknown[0]!r}. {suggest(unknown[0], (_SOURCES, _COMPARED))}")
-    if not inputs.get(_SOURCES):
+    sources, compared = (_listed(inputs.get(key)) for key in (_SOURCES, _COMPARED))
+    if not sources:
         raise InputError(f"{_SOURCES} needs at least one sentence.")
-    groups = [inputs[_SOURCES], inputs.get(_COMPARED) or []]
-    return [text for group in groups for text in (group if isinstance(group, list | tuple) else [group])]
+    return sources + compared
+
+
+def _listed(group: Any) -> list[Any]:
+    if isinstance(group, Iterable) and not isinstance(group, str | bytes | Mapping):
+        return list(group)
+    return [] if group is None else [group]

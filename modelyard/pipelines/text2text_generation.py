@@ -24,6 +24,8 @@ class Text2TextGenerationPipeline(GeneratingPipeline):
 
     def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
         super().__init__(model, preprocessor, device, **options)
+        if not hasattr(self.model, "start_token"):
+            raise ConfigError(f"{self.task} needs an encoder-decoder, not {type(self.model).__name__}.")
         self._fit = InputFitter(self.model, self.tokenizer)
         self._sub_task(options.get("sub_task"))
 
