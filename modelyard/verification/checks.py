@@ -1,13 +1,15 @@
 """Runs random batches and real text through a pipeline's model and through the reference."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from modelyard.config import FolderConfig
-from modelyard.errors import ConfigError
+from modelyard.errors import ConfigError, ModelError
+from modelyard.graphs.graph import Array
 from modelyard.hub import open_repository
 from modelyard.models import EncoderDecoderModel, EncoderModel, GraphModel
 from modelyard.models.generating import GeneratingModel
@@ -38,8 +40,8 @@ def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, t
     model, steps = pipe.model, steps_of(pipe.preprocessor)
     if not isinstance(model, GeneratingModel | EncoderModel) or not (steps and isinstance(steps[-1], TextPreprocessor)):
         raise ConfigError(f"{pipe.task} has no reference to be verified against.")
-    if isinstance(texts, str) or not texts:
-        raise ConfigError("texts is a list of one or more texts.")
+    if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ConfigError("texts is a list of one or more texts, none of them blank.")
     pipe._check_open()
     folder = _source_folder(model, steps[-1], reference)
     theirs = Reference(folder)
@@ -58,9 +60,7 @@ def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, t
     }
     checks += _compare_graphs(model, theirs, batches, tolerance)
     if isinstance(pipe, SentenceEmbeddingPipeline) and len(steps) == 1:
-        options = {key: value for key, value in pipe.config["pipeline"].items() if key in _SENTENCE_OPTIONS}
-        vectors = [result["text_embedding"] for result in pipe(list(texts), truncation=True, on_error="raise")]
-        checks.append(Check.compare("sentence vectors", vectors, theirs.sentence_vectors(texts, **options), tolerance))
+        checks.append(_compare_vectors(pipe, theirs, list(texts), tolerance))
 
     report = Report(model.repository.source, model.precision, model.device, tolerance, tuple(checks))
     if not report.passed:
@@ -74,7 +74,7 @@ def _compare_graphs(
     if isinstance(model, EncoderModel):
         encoder = theirs.load("AutoModelForTextEncoding")
         for name, rows in batches.items():
-            yield Check.compare(name, model(rows), theirs.hidden_states(encoder, rows), tolerance)
+            yield _check(name, partial(model, rows), theirs.hidden_states(encoder, rows), tolerance)
         return
 
     generator = theirs.load(
@@ -84,8 +84,26 @@ def _compare_graphs(
         sources: Rows | None = None
         if isinstance(model, EncoderDecoderModel):
             sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
-        ours = model.batch_logits(rows, sources or [None] * len(rows))
-        yield Check.compare(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
+        ours = partial(model.batch_logits, rows, sources or [None] * len(rows))
+        yield _check(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
+
+
+def _compare_vectors(pipe: Pipeline, theirs: Reference, texts: list[str], tolerance: Tolerance) -> Check:
+    def ours() -> list[Array]:
+        results = pipe(texts, truncation=True, max_input_tokens=None, on_error="raise")
+        return [result["text_embedding"] for result in results]
+
+    options = {key: value for key, value in pipe.config["pipeline"].items() if key in _SENTENCE_OPTIONS}
+    return _check("sentence vectors", ours, theirs.sentence_vectors(texts, **options), tolerance)
+
+
+def _check(
+    name: str, ours: Callable[[], list[Array]], theirs: list[Array], tolerance: Tolerance, *, logits: bool = False
+) -> Check:
+    try:
+        return Check.compare(name, ours(), theirs, tolerance, logits=logits)
+    except ModelError as error:  # a graph that fails, or gives NaN, is a finding
+        return Check(name, passed=False, problem=str(error))
 
 
 def _source_folder(model: GraphModel, text: TextPreprocessor, named: str | os.PathLike[str] | None) -> Path:

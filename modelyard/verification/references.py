@@ -18,14 +18,14 @@ class Reference:
         self._folder = str(folder)
 
     def load(self, auto_class: str) -> Any:
-        with self._loading():
+        with self._blamed():
             auto = getattr(self._transformers, auto_class)
             return auto.from_pretrained(self._folder, dtype=self._torch.float32, trust_remote_code=False).eval()
 
     def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        with self._loading():
+        with self._blamed():
             tokenizer = self._transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-        return [tokenizer(text)["input_ids"] for text in texts]
+            return [tokenizer(text)["input_ids"] for text in texts]
 
     def hidden_states(self, model: Any, rows: Rows) -> list[Array]:
         return self._run(model, rows, "last_hidden_state", self._padded(rows))
@@ -36,12 +36,12 @@ class Reference:
 
     def sentence_vectors(self, texts: Sequence[str], **options: Any) -> list[Array]:
         library = require("sentence_transformers", extra="torch", purpose="Verifying sentence vectors")
-        with self._loading():
+        with self._blamed():
             model = library.SentenceTransformer(self._folder, device="cpu", model_kwargs={"dtype": self._torch.float32})
-        return list(model.encode(list(texts), show_progress_bar=False, **options))
+            return list(model.encode(list(texts), show_progress_bar=False, **options))
 
     def _run(self, model: Any, rows: Rows, output: str, inputs: dict[str, Any]) -> list[Array]:
-        with self._torch.inference_mode():
+        with self._blamed(), self._torch.inference_mode():
             padded = model(**inputs)[output].numpy()
         return [values[: len(row)] for values, row in zip(padded, rows, strict=True)]
 
@@ -52,14 +52,14 @@ class Reference:
         return {f"{prefix}input_ids": ids, f"{prefix}attention_mask": mask.long()}
 
     @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        """transformers would report, for instance, every decoder weight that an encoder leaves unused."""
+    def _blamed(self) -> Iterator[None]:
+        """Name the reference in its errors, and silence its notes, such as on the weights that an encoder leaves."""
         logging = self._transformers.logging
         verbosity = logging.get_verbosity()
         logging.set_verbosity_error()
         try:
             yield
         except Exception as error:
-            raise ModelError(f"The reference cannot load {self._folder}: {error}") from error
+            raise ModelError(f"The reference failed on {self._folder}: {error}") from error
         finally:
             logging.set_verbosity(verbosity)

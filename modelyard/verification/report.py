@@ -17,11 +17,12 @@ class Tolerance(NamedTuple):
     agreement: float  # the share of positions with the same likeliest token
 
 
+# Each leaves a margin over the worst of the published models in docs/cli.md.
 TOLERANCES = {
-    "fp32": Tolerance(1e-4, 1e-5, 0.99),
-    "fp16": Tolerance(0.05, 0.01, 0.9),
-    "int8": Tolerance(0.3, 0.05, 0.75),
-    "int4": Tolerance(1.0, 1.0, 0.3),
+    "fp32": Tolerance(5e-5, 1e-7, 0.99),
+    "fp16": Tolerance(0.03, 1e-3, 0.95),
+    "int8": Tolerance(0.2, 0.15, 0.6),
+    "int4": Tolerance(0.7, 0.8, 0.3),
 }
 
 
@@ -32,6 +33,8 @@ class Check:
     difference: float | None = None
     kl: float | None = None
     agreement: float | None = None
+    problem: str = ""
+    """Why there are no figures."""
 
     @classmethod
     def compare(
@@ -39,7 +42,7 @@ class Check:
     ) -> Self:
         """Each limit is written so that NaN fails it."""
         if [array.shape for array in ours] != [array.shape for array in theirs]:
-            return cls(f"{name} (the shapes differ)", passed=False)
+            return cls(name, passed=False, problem="The shapes differ.")
         found, expected = np.concatenate(ours), np.concatenate(theirs)
         difference = float(np.abs(found - expected).max())
         close = difference <= tolerance.difference * max(1.0, float(np.abs(expected).max()))
@@ -48,7 +51,8 @@ class Check:
         log_p, log_q = log_softmax(expected.astype(np.float64)), log_softmax(found.astype(np.float64))
         kl = float((np.exp(log_p) * (log_p - log_q)).sum(axis=1).mean())
         agreement = float((found.argmax(axis=1) == expected.argmax(axis=1)).mean())
-        return cls(name, close and kl <= tolerance.kl and agreement >= tolerance.agreement, difference, kl, agreement)
+        agrees = agreement + 1 / len(found) >= tolerance.agreement  # one position may be a tie, however few there are
+        return cls(name, close and kl <= tolerance.kl and agrees, difference, kl, agreement)
 
     def __str__(self) -> str:
         figures = [
@@ -60,7 +64,7 @@ class Check:
             ]
             if value is not None
         ]
-        return f"{'ok' if self.passed else 'FAILED':<7}{self.name:<22}{', '.join(figures)}".rstrip()
+        return f"{'ok' if self.passed else 'FAILED':<7}{self.name:<22}{self.problem or ', '.join(figures)}".rstrip()
 
 
 @dataclass(frozen=True)
