@@ -9,8 +9,10 @@ from modelyard import build_pipeline
 
 
 class Generator:
-    def __init__(self, model: str, threads: int, precision: str) -> None:
-        self._pipe = build_pipeline("text-generation", model, device="cpu", threads=threads, precision=precision)
+    def __init__(self, model: str, threads: int, precision: str, **options: int) -> None:
+        self._pipe = build_pipeline(
+            "text-generation", model, device="cpu", threads=threads, precision=precision, **options
+        )
 
     def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
         results = self._pipe(prompts, batch_size=len(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens)

@@ -22,6 +22,9 @@ from benchmarks.report import Table, Target, verdicts
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 OURS = Engine("modelyard-fp32", "modelyard:Generator", {"precision": "fp32"})
+NO_DRAFTS = Engine(
+    "modelyard-fp32-no-drafts", "modelyard:Generator", {"precision": "fp32", "prompt_lookup_num_tokens": 0}
+)
 REFERENCE = Engine("transformers-fp32", "transformers:Generator")
 FP32_PEERS = [
     REFERENCE,
@@ -36,7 +39,7 @@ QUANTISED = [
     Engine("modelyard-int4", "modelyard:Generator", {"precision": "int4"}),
     Engine("llama.cpp-q4_0", "llama_cpp:Generator", {"precision": "Q4_0"}),
 ]
-ENGINES = [OURS, *FP32_PEERS, *QUANTISED]
+ENGINES = [OURS, NO_DRAFTS, *FP32_PEERS, *QUANTISED]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ class Decoder(Protocol):
     def fork(self, slot: Slot) -> Slot:
         """A new sequence with the same past."""
 
+    def rewind(self, slot: Slot, count: int) -> None:
+        """Forget a sequence's last tokens."""
+
     def release(self, slot: Slot) -> None: ...
 
     def step(self, feeds: Sequence[Feed]) -> Logits:

@@ -115,17 +115,30 @@ class Engine:
         plan = self._scheduler.plan()
         logits = self._decoder.step(
             [
-                Feed(slot, tokens[request.fed : request.fed + count], int(count == request.pending))
-                for request, count in plan
+                Feed(slot, tokens[request.fed : request.fed + count] + draft, (count == request.pending) + len(draft))
+                for request, count, draft in plan
                 for slot, tokens in zip(request.slots, request.search.live, strict=True)
             ]
         )
-        for request, count in plan:
+        for request, count, draft in plan:
             request.fed += count
             if not request.pending:
                 rows = len(request.slots)
                 self._advance(request, logits[:rows])
-                logits = logits[rows:]
+                if draft:
+                    self._confirm(request, draft, logits[rows:])
+                logits = logits[rows + len(draft) :]
+
+    def _confirm(self, request: Request, draft: list[int], logits: Logits) -> None:
+        """While the search chooses what the draft guessed, the logits for its next choice are already here."""
+        accepted = 0
+        while accepted < len(draft) and not request.done and request.search.live[0][-1] == draft[accepted]:
+            request.fed += 1
+            self._advance(request, logits[accepted : accepted + 1])
+            accepted += 1
+        if not request.done:
+            request.drafter.record(accepted)
+            self._decoder.rewind(request.slots[0], len(draft) - accepted)
 
     def _advance(self, request: Request, logits: Logits) -> None:
         try:

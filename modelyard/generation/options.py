@@ -71,6 +71,8 @@ class GenerationOptions(Options):
     forced_bos_token_id: NonNegativeInt | None = None
     forced_eos_token_id: TokenIds = ()
 
+    prompt_lookup_num_tokens: NonNegativeInt = 7
+
     @model_validator(mode="before")
     @classmethod
     def _none_is_the_default(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from modelyard.generation.beams import BeamSearch
 from modelyard.generation.decoder import Slot
+from modelyard.generation.drafts import Drafter
 from modelyard.generation.options import GenerationOptions
 from modelyard.generation.sampling import Sampling
 from modelyard.generation.search import Hypothesis, Search, StopCheck
@@ -30,6 +31,7 @@ class Request:
 
         self.slots: list[Slot] = []  # one for each live sequence, while it runs
         self.fed = 0  # how many tokens of each the model has seen
+        self.drafter = Drafter()
         self.cancelled = False
         self.error: Exception | None = None
         self.done = len(prompt) >= positions
@@ -40,6 +42,12 @@ class Request:
     def pending(self) -> int:
         """How many tokens of each live sequence the model has yet to see."""
         return len(self.search.live[0]) - self.fed
+
+    def draft(self, limit: int) -> list[int]:
+        """A guess at the next tokens of a single sequence, which leaves room for one that the model adds."""
+        search = self.search
+        limit = min(limit, search.options.prompt_lookup_num_tokens, search.max_length - len(search.live[0]) - 1)
+        return self.drafter.propose(search.live[0], limit) if search.width == 1 and limit > 0 else []
 
     def tokens_after(self, count: int) -> list[int]:
         """What has been generated beyond the first `count` tokens, while a single sequence is under way."""

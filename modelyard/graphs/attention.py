@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from modelyard.errors import ModelError
 from modelyard.graphs.batch import DecoderBatch, EncoderBatch
 from modelyard.graphs.graph import Graph, Shape, Value
+from modelyard.graphs.precision import Target
 from modelyard.graphs.rotary import Rotary
 
 
@@ -38,13 +40,30 @@ class Heads:
 class FullAttention:
     """An encoder's self-attention: every real token of a row sees all the others."""
 
-    def __init__(self, batch: EncoderBatch) -> None:
+    def __init__(self, batch: EncoderBatch, target: Target) -> None:
         self._batch = batch
+        self._on_cpu = target.device == "cpu"
         self._mask = batch.real.cast(np.int32)
+        self._masked = functools.cache(self._add_mask)
 
     def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, bias: Value | None) -> Value:
         batch = self._batch
-        return batch.pack(_multi_head(*map(batch.pad, qkv), heads=heads, name=name, mask=self._mask, bias=bias))
+        padded = [batch.pad(part) for part in qkv]
+        if not self._on_cpu:
+            return batch.pack(_multi_head(*padded, heads=heads, name=name, mask=self._mask, bias=bias))
+        # On a CPU the standard operator takes half the time that MultiHeadAttention with a mask does.
+        shape: dict[str, Any] = {"q_num_heads": heads.count, "kv_num_heads": heads.count, "scale": heads.score_scale}
+        mask = self._masked(bias, padded[0].dtype)
+        return batch.pack(batch.graph.op("Attention", *padded, mask, name=name, width=heads.widths[0], **shape))
+
+    def _add_mask(self, bias: Value | None, dtype: np.dtype[np.floating]) -> Value:
+        """What to add to the scores: [rows, heads or 1, columns, keys]."""
+        batch, graph = self._batch, self._batch.graph
+        per_key = (batch.real.cast(dtype) + -1) * -_masked_score(dtype)
+        mask = graph.op("Unsqueeze", per_key, graph.ints([1, 2]))
+        if bias is not None:
+            return mask + bias
+        return graph.op("Expand", mask, graph.op("Shape", batch.distances, dtype=np.int64))
 
 
 class CrossAttention:
@@ -77,8 +96,13 @@ def _multi_head(*qkv: Value, heads: Heads, name: str, mask: Value, bias: Value |
         width=heads.widths[0],
         num_heads=heads.count,
         scale=heads.score_scale,
-        mask_filter_value=float(np.finfo(qkv[0].dtype).min / 2),  # the default, -10,000, is within reach of T5's scores
+        mask_filter_value=_masked_score(qkv[0].dtype),
     )
+
+
+def _masked_score(dtype: np.dtype[np.floating]) -> float:
+    """The customary -10,000 is within reach of T5's unscaled scores."""
+    return float(np.finfo(dtype).min / 2)
 
 
 class CachedAttention:

@@ -47,7 +47,9 @@ class Builder:
         self._graph = batch.graph
         self._weights = weights
         self._target = target
-        self._self_attention = CachedAttention(batch) if isinstance(batch, DecoderBatch) else FullAttention(batch)
+        self._self_attention = (
+            CachedAttention(batch) if isinstance(batch, DecoderBatch) else FullAttention(batch, target)
+        )
         self._cross_attention = CrossAttention(batch) if isinstance(batch, DecoderBatch) else None
         self._path = ""
         self._role = Role.PLAIN
@@ -94,6 +96,8 @@ class Builder:
         for part in parts:
             if part.weight.shape[1:] != (x.width,):
                 raise self._mismatch(part.name, part.weight, f"{x.width} inputs")
+            if part.bias is not None and part.bias.shape != part.weight.shape[:1]:
+                raise self._mismatch(f"{part.name}.bias", part.bias, f"{len(part.weight)} features")
         name = self._name("+".join(part.name for part in parts[:3]) + "+..." * (len(parts) > 3))
         dtype = self._target.dtype(self._role)
         weight = np.concatenate([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
@@ -114,11 +118,18 @@ class Builder:
         matrix = self._graph.constant(weight.astype(dtype, copy=False), name)
         return self.op("Gemm", x, matrix, offset, name=name, width=width, transB=1)
 
-    def head(self, x: Value, name: str) -> Value:
-        """The output head, applied to those tokens alone whose logits are wanted."""
+    def head(self, x: Value, name: str, *, gain: Array | None = None) -> Value:
+        """The output head, applied to those tokens alone whose logits are wanted.
+
+        Give the last norm's `gain` if it makes a few features so large that rounding would lose their neighbours.
+        """
         assert isinstance(self._batch, DecoderBatch), "only a decoder has a head"
         wanted = self._batch.select(x, self._batch.wanted)
-        return self.at(role=Role.SENSITIVE).linear(wanted, name, bias=self.has(f"{name}.bias"))
+        g, layer = self.at(role=Role.SENSITIVE), self._read_linear(name, self.has(f"{name}.bias"))
+        if gain is not None and self._target.bits(g._role):
+            shift = np.sqrt(np.abs(gain.astype(np.float32))).clip(min=0.01)  # the weights take half of the range
+            wanted, layer = wanted * g.constant(1 / shift), layer._replace(weight=layer.weight * shift)
+        return g.linear(wanted, layer)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
         return self._norm("LayerNormalization", x, name, epsilon, ["weight", "bias"])
@@ -188,7 +199,9 @@ class Builder:
             raise self._mismatch(name, arrays[0], f"{x.width} features")
         scales = [self._graph.constant(array.astype(x.dtype), self._name(name)) for array in arrays]
         addition = x.producer
-        if addition is None or addition.op != "Add" or not all(v and v.producer for v in addition.inputs):
+        # On a CPU, SkipLayerNormalization takes four times as long as the two nodes that it would replace.
+        slower = op == "LayerNormalization" and self._target.device == "cpu"
+        if slower or addition is None or addition.op != "Add" or not all(v and v.producer for v in addition.inputs):
             return self.op(op, x, *scales, name=self._name(name), axis=-1, epsilon=epsilon)
         # A residual addition becomes part of the norm's node, which hands the sum on as its fourth output.
         addition.op, addition.name = f"com.microsoft:Skip{op}", self._graph.unique(f"{self._name(name)}/Skip{op}")

@@ -8,6 +8,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from modelyard.errors import ModelError
+
 Array = NDArray[Any]
 Shape = Sequence[int | str]
 
@@ -48,6 +50,8 @@ class Value:
     def _combine(self, op: str, other: "Value | float") -> "Value":
         if not isinstance(other, Value):
             other = self.graph.constant(np.array(other, self.dtype))
+        if self.width and other.width and self.width != other.width:
+            raise ModelError(f"{self.name} ({self.width} features) does not match {other.name} ({other.width}).")
         dtype = np.promote_types(self.dtype, other.dtype)
         return self.graph.op(op, self.cast(dtype), other.cast(dtype), width=self.width)
 

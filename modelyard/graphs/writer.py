@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 from modelyard.graphs.graph import Array, Graph, Node, Shape, Stored, Value
 
 # onnx's own defaults run ahead of what ONNX Runtime loads.
-_OPSETS = {"": 21, "com.microsoft": 1}
+_OPSET = 21
+_OPSET_WITH_ATTENTION = 23
 _IR_VERSION = 10
 
 
@@ -24,7 +25,8 @@ def write_graph(graph: Graph, path: Path, data_name: str) -> None:
         [_port(*port) for port in graph.outputs],
         [_tensor(name, constant, data_name) for name, constant in graph.constants.items() if name in used],
     )
-    opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
+    standard = _OPSET_WITH_ATTENTION if any(node.op == "Attention" for node in nodes) else _OPSET
+    opsets = [helper.make_opsetid("", standard), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(proto, ir_version=_IR_VERSION, opset_imports=opsets, producer_name="modelyard")
     path.write_bytes(model.SerializeToString())
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,9 @@ from modelyard.registry import MODELS, build_from_cfg
 from modelyard.registry.arguments import from_folder, offered
 from modelyard.runtime.devices import choose_device
 from modelyard.tasks import canonical
+
+# A constructor's signature is ModelScope's, and has no place for where its folder came from.
+_loading: ContextVar[Repository | None] = ContextVar("loading", default=None)
 
 
 class Model:
@@ -28,8 +32,8 @@ class Model:
         self.model_dir = str(model_dir)
         self.device = str(choose_device(device, auto_gpu=False))
         self.options = options
-        # load_model replaces these with where the folder came from, and with what was asked for.
-        self.repository: Repository = LocalFolder(Path(model_dir))
+        loading = _loading.get()
+        self.repository = loading if loading and loading.folder == Path(model_dir) else LocalFolder(model_dir)
         self.config: dict[str, Any] = {"source": self.repository.source, "type": _name_of(type(self)), **options}
 
     @classmethod
@@ -84,7 +88,9 @@ def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     options = {**from_folder(cls, source.folder_config.model, known), **source.options}
     repository.fetch(cls.files(repository))
     arguments = {**options, "type": cls, "model_dir": str(repository.folder)}
-    model = build_from_cfg(arguments, MODELS, default_args=offered(cls, device=device))
+    context = copy_context()
+    context.run(_loading.set, repository)
+    model = context.run(build_from_cfg, arguments, MODELS, default_args=offered(cls, device=device))
     model.repository, model.config = repository, {**source.pinned, **options}
     named = str(source.folder_config.model.get("type"))
     if any(group.get(named) is cls for group in MODELS.modules.values()):

@@ -56,7 +56,7 @@ class GPT2(CausalModel):
         x = g.embed(tokens, embedding) + g.embed(g.positions, "wpe", rows=s.n_positions)
         for layer in range(s.n_layer):
             x = self.block(g.at(f"h.{layer}"), x, layer)
-        return g.head(g.layer_norm(x, "ln_f", s.layer_norm_epsilon), head)
+        return g.head(g.layer_norm(x, "ln_f", s.layer_norm_epsilon), head, gain=g.weight("ln_f.weight"))
 
 
 def _conv1d(g: Builder, x: Value, name: str) -> Value:

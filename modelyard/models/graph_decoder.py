@@ -52,6 +52,9 @@ class GraphDecoder:
         row.length = slot.length
         return row
 
+    def rewind(self, slot: Row, count: int) -> None:
+        slot.length -= count
+
     def release(self, slot: Row) -> None:
         self._rows[slot.index] = None
         if self._cache and not any(self._rows) and self._cache.shape.rows * self._cache.shape.capacity > KEPT_PLACES:

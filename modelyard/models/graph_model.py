@@ -146,7 +146,7 @@ class GraphModel(Model):
 
     def _open_cached(self) -> dict[str, Session]:
         key = graph_cache.GraphKey(
-            source=str(self._folder),
+            source=self.repository.source,
             folder=str(self._folder.resolve()),
             graph=f"{type(self).__name__}: {', '.join(self.graph_names)}",
             precision=self.precision,

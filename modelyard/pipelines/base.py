@@ -101,7 +101,7 @@ class Pipeline:
         `batch_size` is how many items run at once. `on_error="return"` puts an item's error in its place and goes on.
         """
         call = self._plan(options)
-        if self._is_one_input(inputs):
+        if is_one_input(inputs):
             [result] = self._results([inputs], call, numbered=False)
             return result
         results = self._results(inputs, call)
@@ -110,7 +110,7 @@ class Pipeline:
     def stream_generate(self, inputs: Any, **options: Any) -> Generator[Any, None, None]:
         """Yield one input's result as it grows. The last chunk has every key of the plain result."""
         call = self._plan(options)
-        if not self._is_one_input(inputs):
+        if not is_one_input(inputs):
             raise InputError("stream_generate takes one input. Call the pipeline itself with many.")
         item = self.preprocess(inputs, **call.preprocess)
         if self._overrides("stream"):
@@ -179,9 +179,6 @@ class Pipeline:
     @classmethod
     def _overrides(cls, hook: str, base: type | None = None) -> bool:
         return getattr(cls, hook) is not getattr(base or Pipeline, hook)
-
-    def _is_one_input(self, inputs: object) -> bool:
-        return is_one_input(inputs)
 
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Options that the checkpoint sets, below all of the user's."""

@@ -71,7 +71,7 @@ class GeneratingPipeline(Pipeline):
 
     def stream(self, inputs: Prompt, options: GenerationOptions) -> Iterable[Mapping[str, Any]]:
         if options.num_beams > 1 or options.num_return_sequences > 1:
-            raise ConfigError("A stream has one sequence, and cannot wait for beams to settle. Pass num_beams=1.")
+            raise ConfigError("A stream has one sequence, and no beams. Pass num_beams=1 and num_return_sequences=1.")
         return self._stream(inputs, options)
 
     def _stream(self, prompt: Prompt, options: GenerationOptions) -> Generator[Mapping[str, Any], None, None]:
@@ -131,6 +131,8 @@ class GeneratingPipeline(Pipeline):
         check_vocabulary(tokens, self.model.vocabulary_size)
 
     def _submit(self, prompt: Prompt, options: GenerationOptions) -> Request:
+        if ends := tuple(id for spelling, id in self.tokenizer.special_ids.items() if spelling in options.stop):
+            options = options.model_copy(update={"eos_token_id": options.eos_token_id + ends})  # they leave no text
         stops = stop_check(self.tokenizer.decode, prompt.tokens, options.stop) if options.stop else None
         request = Request(prompt.tokens, options, self.model.max_positions, stops=stops, context=prompt.source)
         self.model.engine.submit(request)

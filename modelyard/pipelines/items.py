@@ -10,13 +10,14 @@ import numpy as np
 
 from modelyard.errors import ModelyardError, PipelineError
 from modelyard.runtime import cancellation
+from modelyard.preprocessors.text import is_conversation
 
 _SINGLE = (str, bytes, bytearray, memoryview, os.PathLike, Mapping, tuple, np.ndarray, io.RawIOBase, io.BufferedIOBase)
 
 
 def is_one_input(inputs: object) -> bool:
-    """Text, bytes, a path, a mapping, a tuple, an array or a binary file, and whatever cannot be iterated."""
-    if isinstance(inputs, _SINGLE) or hasattr(inputs, "__dlpack__"):
+    """Text, bytes, a path, a mapping, a tuple, an array, a binary file, a conversation, and what cannot be iterated."""
+    if isinstance(inputs, _SINGLE) or hasattr(inputs, "__dlpack__") or is_conversation(inputs):
         return True
     if hasattr(inputs, "read") and isinstance(mode := getattr(inputs, "mode", None), str):  # a wrapper of a file
         return "b" in mode

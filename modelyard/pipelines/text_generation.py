@@ -6,7 +6,6 @@ from modelyard.errors import InputError
 from modelyard.generation import GenerationOptions
 from modelyard.generation.options import DEFAULT_NEW_TOKENS
 from modelyard.pipelines.generating import GeneratingPipeline, Prompt
-from modelyard.preprocessors.text import is_conversation
 from modelyard.registry import PIPELINES
 from modelyard.tasks import Tasks
 
@@ -29,9 +28,6 @@ class TextGenerationPipeline(GeneratingPipeline):
         kept = self._fit(tokens, options)
         options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
         return Prompt(kept, truncated=len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text)
-
-    def _is_one_input(self, inputs: object) -> bool:
-        return is_conversation(inputs) or super()._is_one_input(inputs)
 
     def _start_of_text(self) -> list[int]:
         for token in (self.model.generation_config.get("bos_token_id"), self.tokenizer.id_of("bos_token")):

@@ -44,6 +44,10 @@ class ChatTemplate:
         return prompt.replace(mark, ""), ids
 
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        if variables.get("continue_final_message"):  # transformers does this outside the template
+            raise InputError(
+                "continue_final_message is not supported. Render the prompt yourself, and pass it as text."
+            )
         templates = self._templates
         template = templates.get("default" if variables.get("tools") is None else "tool_use", templates.get("default"))
         if template is None:

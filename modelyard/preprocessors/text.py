@@ -24,7 +24,9 @@ class Tokenized(TypedDict):
 
 
 def is_conversation(data: object) -> bool:
-    return isinstance(data, list | tuple) and any(isinstance(item, Mapping) and "role" in item for item in data[:1])
+    """A list of messages. A record that merely has a `role`, such as an employee's, is not one."""
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    return isinstance(first, Mapping) and "role" in first and not first.keys().isdisjoint(("content", "tool_calls"))
 
 
 @PREPROCESSORS.register_module("nlp", module_name=Tasks.text_generation)
@@ -62,7 +64,9 @@ class TextPreprocessor(Preprocessor):
         if isinstance(text, str):
             return text
         if isinstance(data, Mapping):
-            hint = " A conversation is a list of messages." if "role" in data else ""
+            hint = (
+                " A conversation is a list of messages, each with a 'role' and a 'content'." if "role" in data else ""
+            )
             raise InputError(f"A mapping needs text under the key {self.first_sequence!r}.{hint}")
         raise InputError(f"Expected text, not {type(data).__name__}.")
 

@@ -16,9 +16,6 @@ class Toy(Pipeline):
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, options, {}
 
-    def _is_one_input(self, inputs: object) -> bool:
-        return isinstance(inputs, str | list)
-
     def preprocess(self, inputs: Any) -> Any:
         return {"value": inputs}
 

@@ -99,6 +99,9 @@ class ScriptedDecoder:
     def fork(self, slot):
         return dict(slot)
 
+    def rewind(self, slot, count):
+        slot["said"] -= count
+
     def release(self, slot):
         pass
 
@@ -108,7 +111,7 @@ class ScriptedDecoder:
     def step(self, feeds):
         self.before_step()
         self.steps += 1
-        slots = [feed.slot for feed in feeds if feed.logit_count]
+        slots = [feed.slot for feed in feeds for _ in range(feed.logit_count)]
         logits = np.zeros((len(slots), self.vocabulary_size), np.float32)
         for row, slot in zip(logits, slots, strict=True):
             entry = self.script[min(slot["said"], len(self.script) - 1)]

@@ -1,0 +1,61 @@
+"""The ready configs, and the examples that use real models, run as they are written."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from modelyard import build_pipeline
+from modelyard.pipelines import Options
+from modelyard.registry import PIPELINES
+from modelyard.tasks import SPECS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("task", "text", "expected"),
+    [
+        ("text-generation", "The capital of France is", "Paris"),
+        ("text2text-generation", "The house is wonderful.", "Das Haus ist wunderbar."),
+        ("feature-extraction", "The house is wonderful.", (6, 512)),
+        ("sentence-embedding", "The house is wonderful.", (384,)),
+    ],
+)
+def test_the_ready_config_runs(task, text, expected):
+    [path] = (ROOT / "configs").glob(f"{task}.*")
+    with build_pipeline(config=path) as pipe:
+        result = pipe(text)
+    assert expected in result["text"] if isinstance(expected, str) else result["text_embedding"].shape == expected
+
+
+def test_every_task_has_a_config():
+    assert {path.stem for path in (ROOT / "configs").iterdir()} == set(SPECS)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md", "docs/tasks.md"])
+def test_the_examples_run(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+    assert blocks
+    exec("".join(blocks), {})
+
+
+@pytest.mark.parametrize("task", SPECS)
+def test_every_option_is_documented(task):
+    page = (ROOT / "docs/tasks.md").read_text(encoding="utf-8")
+    options = PIPELINES.get(task, task).Options
+    assert issubclass(options, Options)
+    assert [name for name in options.model_fields if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
