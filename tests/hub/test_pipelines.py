@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from modelyard import build_pipeline
+from modelyard.runtime import graph_cache
 from tests.hub.servers import Hub
 
 UNNEEDED = ("pytorch_model.bin", "tf_model.h5", "model.onnx", "onnx/model.onnx", "original/model.safetensors", "run.py")
@@ -15,6 +16,7 @@ def test_a_pipeline_downloads_only_what_it_needs_and_then_loads_offline(hub: Hub
     with build_pipeline("text-generation", source, max_new_tokens=4) as pipe:
         assert pipe("hello") == expected
         config = pipe.config
+    assert config["model"]["source"] in {entry.source for entry in graph_cache.entries()}
     assert "model.safetensors" in hub.downloads
     assert set(hub.downloads) <= set(checkpoint)
 
