@@ -21,7 +21,7 @@ class Tolerance(NamedTuple):
 TOLERANCES = {
     "fp32": Tolerance(5e-5, 1e-7, 0.99),
     "fp16": Tolerance(0.03, 1e-3, 0.95),
-    "int8": Tolerance(0.2, 0.15, 0.6),
+    "int8": Tolerance(0.2, 0.1, 0.75),
     "int4": Tolerance(0.7, 0.8, 0.3),
 }
 
