@@ -1,15 +1,19 @@
 """The command line: run one suite and print its report."""
 
 import argparse
+import importlib
 import os
+import pkgutil
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, report
+from benchmarks import data, report, suites
 from benchmarks.harness import Bench
-from benchmarks.suites import encoders, text_generation
 
-SUITES = {"text-generation": text_generation, "encoders": encoders}
+SUITES = {
+    module.name.replace("_", "-"): importlib.import_module(f"{suites.__name__}.{module.name}")
+    for module in pkgutil.iter_modules(suites.__path__)
+}
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 

@@ -10,6 +10,8 @@ class Tasks:
     text2text_generation: Final = "text2text-generation"
     feature_extraction: Final = "feature-extraction"
     sentence_embedding: Final = "sentence-embedding"
+    auto_speech_recognition: Final = "auto-speech-recognition"
+    onnx_base: Final = "onnx-base"
 
 
 class OutputKeys:
@@ -24,6 +26,8 @@ class OutputKeys:
     SEQUENCES: Final = "sequences"
     TEXT_EMBEDDING: Final = "text_embedding"
     SCORES: Final = "scores"
+    LANGUAGE: Final = "language"
+    SEGMENTS: Final = "segments"
 
 
 class TaskSpec(NamedTuple):
@@ -32,7 +36,7 @@ class TaskSpec(NamedTuple):
     default_model: str | None
 
 
-_ALIASES: dict[str, str] = {}
+_ALIASES = {"automatic-speech-recognition": Tasks.auto_speech_recognition}
 
 _GENERATED = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, OutputKeys.USAGE)
 
@@ -41,6 +45,10 @@ SPECS: Final = {
     Tasks.text2text_generation: TaskSpec("nlp", _GENERATED, "google/flan-t5-base"),
     Tasks.sentence_embedding: TaskSpec("nlp", (OutputKeys.TEXT_EMBEDDING,), "sentence-transformers/all-MiniLM-L6-v2"),
     Tasks.feature_extraction: TaskSpec("nlp", (OutputKeys.TEXT_EMBEDDING,), "google-t5/t5-small"),
+    Tasks.auto_speech_recognition: TaskSpec(
+        "audio", (OutputKeys.TEXT, OutputKeys.LANGUAGE, OutputKeys.SEGMENTS), "openai/whisper-base"
+    ),
+    Tasks.onnx_base: TaskSpec("default", (), None),
 }
 
 

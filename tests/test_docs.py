@@ -45,7 +45,7 @@ def test_the_examples_run(page):
 
 @pytest.mark.parametrize("task", SPECS)
 def test_every_option_is_documented(task):
-    page = (ROOT / "docs/tasks.md").read_text(encoding="utf-8")
+    page = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     options = PIPELINES.get(task, task).Options
     assert issubclass(options, Options)
     assert [name for name in options.model_fields if f"`{name}`" not in page] == []

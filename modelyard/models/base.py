@@ -57,6 +57,11 @@ class Model:
         return model
 
     @classmethod
+    def stands_in(cls, source: Source, named: type | None) -> bool:
+        """Whether to load `source` in the place of `named`: the class, if any, that is registered for its type."""
+        return False
+
+    @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
         """Which of a repository's files to download and to save. Override it to take fewer than all."""
         return repository.files

@@ -8,7 +8,6 @@ from typing import Any
 
 from modelyard.config import FolderConfig, SourceOptions, check
 from modelyard.config.folder import FILE_NAME
-from modelyard.config.loading import refuse_unbuilt
 from modelyard.errors import ModelError, blaming
 from modelyard.files import read_settings
 from modelyard.hub import Repository, open_repository
@@ -43,6 +42,10 @@ class Source:
         kind = self._model_type(task)
         if isinstance(kind, type):
             return kind
+        group = MODELS.modules.get(task or Tasks.text_generation, {})
+        for cls in group.values():
+            if hasattr(cls, "stands_in") and cls.stands_in(self, group.get(kind)):
+                return cls
         if kind is None:
             raise ModelError(
                 f"{self.repository.source} is not a model folder: it has no {CONFIG_NAME} with a model_type, "
@@ -62,7 +65,6 @@ class Source:
 
 
 def open_source(section: Mapping[str, Any], origin: str = "from_pretrained", prefix: str = "") -> Source:
-    refuse_unbuilt(section)
     where = {key: value for key, value in section.items() if key in SourceOptions.model_fields}
     if isinstance(where.get("source"), os.PathLike):
         where["source"] = str(Path(where["source"]).expanduser().absolute())

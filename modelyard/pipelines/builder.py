@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from modelyard.config import LOAD_KEYS, FolderConfig, UserConfig, preprocessor_steps, read_config
 from modelyard.config.folder import FILE_NAME
-from modelyard.config.loading import refuse_unbuilt
 from modelyard.errors import ConfigError, RegistryError, blaming
 from modelyard.hub import Repository
 from modelyard.models import Model
@@ -136,7 +135,6 @@ def _find_model(section: Mapping[str, Any], origin: str) -> _Found:
         return _Found(source.folder_config, source.repository, source=source)
     if not isinstance(given, Model | None):
         raise ConfigError(f"A model is a hub id, a folder or a Model, not {type(given).__name__}.")
-    refuse_unbuilt(section)
     if unused := sorted(section.keys() - {"source"}):
         state = "no 'source' names one" if given is None else "this one is loaded already"
         raise ConfigError(f"{origin}: 'model.{unused[0]}' can only say how a model is loaded, but {state}.")

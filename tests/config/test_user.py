@@ -116,13 +116,3 @@ def test_an_import_that_another_module_hides_is_refused(write):
     path.with_name("json.py").write_text(MODULE)
     with pytest.raises(ConfigError, match="has its name"):
         read_config(path)
-
-
-@pytest.mark.parametrize(
-    "key", [{"tuning_results": "a.json"}, {"draft_model": "a/b"}, {"world_size": 2}, {"backend": "torch"}], ids=str
-)
-def test_load_keys_that_are_not_built_are_refused_as_such(tiny_llama, key):
-    with pytest.raises(ConfigError, match=f"does not support {next(iter(key))}"):
-        build_pipeline("text-generation", tiny_llama, **key)
-    with pytest.raises(ConfigError, match=f"does not support {next(iter(key))}"):
-        build_pipeline("text-generation", tiny_llama, config={"model": key})

@@ -1,0 +1,6 @@
+"""`modelyard serve`."""
+
+
+def serve() -> None:
+    """Serve pipelines over HTTP."""
+    raise NotImplementedError
