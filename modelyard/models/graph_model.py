@@ -69,10 +69,11 @@ class GraphModel(Model):
     ExportOptions: ClassVar[type[ExportOptions]] = ExportOptions
     graph_names: ClassVar[tuple[str, ...]]
     fp32_on_cuda: ClassVar[bool] = True
+    takes_draft_model: ClassVar[bool] = False
 
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
-        self._options = check(LoadOptions, options, origin="model")
+        self._options = self._checked(options, "model")
         self._folder = Path(model_dir).absolute()
         self._export = FolderConfig.read(self._folder).export
         self.checkpoint_config = read_settings(self._folder / CONFIG_NAME)
@@ -104,7 +105,7 @@ class GraphModel(Model):
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
         if cls.__init__.__module__.startswith("modelyard."):
-            check(LoadOptions, options, origin=origin, prefix=prefix)
+            cls._checked(options, origin, prefix)
 
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
         checked = check(self.ExportOptions, options, origin="export")
@@ -125,6 +126,18 @@ class GraphModel(Model):
 
     def close(self) -> None:
         self.sessions = {}
+
+    @classmethod
+    def _checked(cls, options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
+        checked = check(LoadOptions, options, origin=origin, prefix=prefix)
+        if checked.draft_model is not None and not cls.takes_draft_model:
+            raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}draft_model'. Drop it.")
+        if checked.world_size not in (None, 1):
+            raise ConfigError(
+                f"{origin}: '{prefix}world_size' is {checked.world_size}, but {cls.__name__} runs in one process. "
+                "Drop it: only GPT-2 and GPT-3 split over ranks, for text-generation."
+            )
+        return checked
 
     def _place(self, name: str | None) -> tuple[Device, Precision]:
         precision, export = self._options.precision, self._export
