@@ -1,0 +1,54 @@
+"""Starts a Ray that keeps to this machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from modelyard.errors import ConfigError, require
+
+OBJECT_STORE_BYTES = 512 * 2**20  # Ray would take 30% of the machine's memory; what does not fit goes to disk
+_MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
+
+def import_ray() -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    return require("ray", extra="ray", purpose="Running on Ray")
+
+
+def start_local(*, object_store_memory: int = OBJECT_STORE_BYTES, **options: Any) -> Any:
+    """Start Ray on this machine, on loopback alone, with no usage statistics and no dashboard.
+
+    `options` go to `ray.init`, as `num_cpus` does. Ray stops with the process, at `ray.shutdown()`, or at the end of
+    a `with` block around the result.
+    """
+    ray = import_ray()
+    if ray.is_initialized():
+        raise ConfigError("This process is connected to Ray already. Use that Ray, or call ray.shutdown() first.")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # it outlasts the start, since Ray Data reads it for every job
+    resources = {"TPU": 0, **options.pop("resources", {})}  # Ray asks a cloud's metadata service about any TPU
+    with loopback_only():
+        return ray.init(
+            "local", include_dashboard=False, object_store_memory=object_store_memory, resources=resources, **options
+        )
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Nodes that start inside this block take a loopback address. Ray has no public option for either change."""
+    import_ray()
+    # Ray swaps 127.0.0.1 for the address that routes to a public DNS server, and then listens on every interface,
+    # unless it is in the one-machine mode that it has for macOS and Windows. Its other processes read the variable.
+    earlier, os.environ[_MANY_MACHINES] = os.environ.get(_MANY_MACHINES), "0"
+    try:
+        # With the dashboard and statistics off, the API server would still start, and query clouds' metadata services.
+        with (
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            patch("ray._private.node.Node.start_api_server"),
+        ):
+            yield
+    finally:
+        del os.environ[_MANY_MACHINES]
+        if earlier is not None:
+            os.environ[_MANY_MACHINES] = earlier
