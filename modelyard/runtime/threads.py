@@ -7,13 +7,21 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+_share = sys.maxsize
+
+
+def keep_to_share(cpus: int) -> None:
+    """For a process that a scheduler has given some of the machine's CPUs, without telling the system."""
+    global _share
+    _share = cpus
+
 
 def default_threads(root: Path = Path("/")) -> int:
     """One for each physical core that this process may run on, within its container's CPU quota."""
     if sys.platform != "linux":
-        return max(1, (os.cpu_count() or 1) // 2)
+        return max(1, min(_share, (os.cpu_count() or 1) // 2))
     cores = {_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}
-    return max(1, min([len(cores), *map(math.floor, _quotas(root))]))
+    return max(1, min([_share, len(cores), *map(math.floor, _quotas(root))]))
 
 
 def _core_of(cpu: int, root: Path) -> str:
