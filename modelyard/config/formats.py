@@ -12,7 +12,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 500_000  # YAML's aliases let a small file stand for a huge tree
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -22,7 +22,7 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
+    return json.loads(text, object_pairs_hook=unique_keys)
 
 
 def _toml(text: str) -> Any:
@@ -37,7 +37,7 @@ def _yaml(text: str) -> Any:
     class Loader(yaml.SafeLoader):
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             node = super().compose_mapping_node(anchor)
-            _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            unique_keys((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
             return node
 
     try:

@@ -36,6 +36,6 @@ class LoadOptions(Record):
 
 LOAD_KEYS = frozenset({*LoadOptions.model_fields, "revision", "local_files_only"})
 
-# These describe one machine, and some can write files or load libraries. So they are never saved in a model's folder,
-# and never taken from one.
-MACHINE_KEYS = frozenset({*SourceOptions.model_fields, "device", "threads", "providers", "session_options"}) - {"type"}
+# These describe one machine, and some can write files, load libraries or fetch other models. So they are never saved
+# in a model's folder, and never taken from one.
+MACHINE_KEYS = (LOAD_KEYS - {"precision", "backend"}) | {"source", "device"}

@@ -65,7 +65,9 @@ def check(
     try:
         made = _adapter(cast(Any, record)).validate_python({k: v for k, v in values.items() if k not in unknown})
     except ValidationError as invalid:
-        problems += [_describe(problem, prefix) for problem in invalid.errors() if not (partial and _awaits(problem))]
+        problems += [
+            describe_problem(problem, prefix) for problem in invalid.errors() if not (partial and _awaits(problem))
+        ]
     if problems:
         raise error(f"{origin}: " + "\n  ".join(problems if len(problems) == 1 else ["", *problems]))
     return cast(_Record, made)
@@ -84,7 +86,7 @@ def _adapter(record: Any) -> TypeAdapter[Any]:
     return TypeAdapter(record)
 
 
-def _describe(problem: Mapping[str, Any], prefix: str) -> str:
+def describe_problem(problem: Mapping[str, Any], prefix: str) -> str:
     path = prefix + ".".join(map(str, problem["loc"]))
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
     if problem["type"] == "missing":

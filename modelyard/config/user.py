@@ -9,6 +9,7 @@ from pydantic import field_validator
 
 from modelyard.config.formats import parse_file
 from modelyard.config.imports import import_listed
+from modelyard.config.paths import anchored_model, anchored_path
 from modelyard.config.records import Record, check
 from modelyard.errors import ConfigError, blaming
 
@@ -68,21 +69,10 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tu
 
 def _anchored(config: UserConfig, folder: Path) -> UserConfig:
     """Relative paths start at the file."""
-    model = dict(config.model)
-    if isinstance(source := model.get("source"), str) and _is_path(source, folder):
-        model["source"] = str(folder / os.path.expanduser(source))  # noqa: PTH111  (Path's can raise)
     steps = [
-        {**step, "model_dir": str(folder / os.path.expanduser(step["model_dir"]))}  # noqa: PTH111
+        {**step, "model_dir": anchored_path(step["model_dir"], folder)}
         if isinstance(step, Mapping) and isinstance(step.get("model_dir"), str)
         else step
         for step in config.preprocessor
     ]
-    return config.model_copy(update={"model": model, "preprocessor": steps})
-
-
-def _is_path(source: str, folder: Path) -> bool:
-    """What could be a hub id is one, unless such a folder exists. One in the working directory must not be opened."""
-    if not source or "://" in source:
-        return False
-    exists = any(map(os.path.exists, (str(folder / source), source)))
-    return exists or source.startswith(".") or source.count("/") > 1
+    return config.model_copy(update={"model": anchored_model(config.model, folder), "preprocessor": steps})

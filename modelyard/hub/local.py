@@ -27,11 +27,21 @@ class LocalFolder(Repository):
         """Every file is here already."""
 
 
-def list_files(folder: Path) -> frozenset[str]:
-    """The files in `folder` and `MAX_DEPTH` levels of folders below it, leaving out hidden folders and dead links."""
+class LocalGraph(LocalFolder):
+    """An ONNX file. Its folder may be anyone's, so only the files right beside it are listed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path.parent)  # the file itself may be a link into a hub's cache, away from its weights
+        self.graph = path.name
+        self.source = str(self.folder / path.name)
+        self.files = list_files(self.folder, depth=0) | {path.name}
+
+
+def list_files(folder: Path, depth: int = MAX_DEPTH) -> frozenset[str]:
+    """The files in `folder` and `depth` levels of folders below it, leaving out hidden folders and dead links."""
     found: set[str] = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         relative = Path(parent).relative_to(folder)
-        folders[:] = [name for name in folders if len(relative.parts) < MAX_DEPTH and not name.startswith(".")]
+        folders[:] = [name for name in folders if len(relative.parts) < depth and not name.startswith(".")]
         found.update((relative / name).as_posix() for name in names if Path(parent, name).exists())
     return frozenset(found)

@@ -1,5 +1,6 @@
 """What every source of model files looks like to the rest of modelyard."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
@@ -17,6 +18,13 @@ class Repository(ABC):
     folder: Path
     files: frozenset[str]
     """Relative paths with forward slashes. Offline, only those that are already in `folder`."""
+
+    graph: str | None = None
+    """The ONNX file among `files` that `source` names, where it names one."""
+
+    def notice(self, names: Iterable[str]) -> None:
+        """Add those of these files that are in `folder` to `files`, since a folder's listing goes only so deep."""
+        self.files |= {name for name in names if stays_inside(name) and os.path.isfile(self.folder / name)}  # noqa: PTH113
 
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> None:

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from modelyard.errors import ConfigError, HubError, suggest
-from modelyard.hub.local import LocalFolder
+from modelyard.hub.local import LocalFolder, LocalGraph
+from modelyard.hub.onnx_files import is_onnx
 from modelyard.hub.repository import Repository, stays_inside
 
 HUB_VARIABLE = "MODELYARD_HUB"
@@ -17,30 +18,39 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 def open_repository(
     source: str | os.PathLike[str], *, revision: str | None = None, local_files_only: bool = False
 ) -> Repository:
-    """Open a folder, a Hugging Face id, `hf://owner/name` or `modelscope://owner/name`. Nothing is downloaded yet.
+    """Open a folder, an ONNX file, a Hugging Face id, `hf://owner/name` or `modelscope://owner/name`.
 
-    A folder wins over an id of the same name. `MODELYARD_HUB=modelscope` sends bare ids to ModelScope.
+    Nothing is downloaded yet. A folder wins over an id of the same name. `MODELYARD_HUB=modelscope` sends bare ids to
+    ModelScope. After a hub's scheme, an id may go on to name one of its ONNX files: `hf://owner/name/onnx/model.onnx`.
     """
     name = os.fspath(source)
     if not name:
         raise HubError("The model's name is empty. Give a folder, or an id such as openai-community/gpt2.")
     if "://" in name:
-        scheme, _, repo_id = name.partition("://")
-        if scheme not in _SCHEMES.values() or not _HUB_ID.fullmatch(repo_id):
+        scheme, _, rest = name.partition("://")
+        repo_id, graph = "/".join(rest.split("/")[:2]), "/".join(rest.split("/")[2:])
+        well_formed = rest == repo_id or (is_onnx(graph) and stays_inside(graph))
+        if scheme not in _SCHEMES.values() or not _HUB_ID.fullmatch(repo_id) or not well_formed:
             raise HubError(f"{name!r} is not a model id. Write owner/name, hf://owner/name or modelscope://owner/name.")
-        return _open_remote(scheme, repo_id, revision, local_files_only)
+        repository = _open_remote(scheme, repo_id, revision, local_files_only)
+        if graph:
+            repository.source, repository.graph = name, graph
+        return repository
 
     try:
         path = Path(name).expanduser()
         is_folder, is_file = path.is_dir(), path.is_file()
     except (OSError, RuntimeError) as error:  # RuntimeError: the ~user does not exist
         raise HubError(f"Cannot open {name}: {error}") from error
-    if is_folder:
+    if is_folder or (is_file and is_onnx(name)):
         if revision is not None:
-            raise ConfigError(f"{name} is a folder, so it has no revision {revision!r}. Leave out the revision.")
-        return LocalFolder(path)
+            kind = "folder" if is_folder else "file"
+            raise ConfigError(f"{name} is a {kind}, so it has no revision {revision!r}. Leave out the revision.")
+        return LocalFolder(path) if is_folder else LocalGraph(path)
     if is_file:
         raise HubError(f"{name} is a file. Give the folder that holds the model: {path.absolute().parent}.")
+    if is_onnx(name):
+        raise HubError(_no_such_graph(path))
     if not isinstance(source, str) or not _HUB_ID.fullmatch(name):
         raise HubError(_no_such_folder(path))
 
@@ -77,6 +87,13 @@ def _no_such_folder(path: Path) -> str:
     if nearest := _nearest_folders(path):
         return f"{message} Did you mean {' or '.join(map(str, nearest))}?"
     return f"{message} The nearest folder that exists is {_first_missing(path.absolute()).parent}."
+
+
+def _no_such_graph(path: Path) -> str:
+    _, _, siblings = next(os.walk(path.parent), ("", [], []))
+    if graphs := list(filter(is_onnx, siblings)):
+        return f"There is no file {path.absolute()}. {suggest(path.name, graphs)}"
+    return f"There is no file {path.absolute()}. For one on a hub, write hf://owner/name/{path.name}."
 
 
 def _first_missing(path: Path) -> Path:

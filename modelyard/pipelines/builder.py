@@ -13,7 +13,7 @@ from modelyard.errors import ConfigError, RegistryError, blaming
 from modelyard.hub import Repository
 from modelyard.models import Model
 from modelyard.models.base import load_model
-from modelyard.models.lookup import Source, open_source
+from modelyard.models.lookup import ONNX_TYPE, Source, folder_config_of, open_source
 from modelyard.pipelines import saving
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.choice import Choice, Level, choose_pipeline, known_task
@@ -41,12 +41,14 @@ def build_pipeline(
 
     Args:
         task: Such as "text-generation". It may come from `config`, or from the model's folder.
-        model: A Hugging Face id, "modelscope://owner/name", a folder, or a `Model`. Unset, the task's default.
+        model: A Hugging Face id, "modelscope://owner/name", a folder, an .onnx file, or a `Model`. Unset, the
+            task's default.
         config: A JSON, YAML or TOML file, or a mapping. Arguments win over it.
         preprocessor: A registered name, a mapping with a `type`, a callable, or a list of those to chain.
         device: "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU.
-        **keywords: `precision`, `revision`, `local_files_only`, `threads`, `providers` and `session_options` say how
-            the model is loaded. The rest become the defaults of later calls.
+        **keywords: `precision`, `backend`, `revision`, `local_files_only`, `threads`, `providers`, `session_options`,
+            `tuning_results`, `draft_model` and `world_size` say how the model is loaded. The rest become the defaults
+            of later calls.
     """
     user, origin = read_config(config)
     with blaming(f"{origin}: 'device'" if device is None else _ARGUMENTS):
@@ -61,6 +63,8 @@ def build_pipeline(
     found = _find_model(_model_section(user, model, loading, task), origin)
     task = task or _task_of(found)
     folder = found.folder if found.folder.serves(task) else FolderConfig()
+    if _runs_onnx(found, task):
+        folder = folder.model_copy(update={"pipeline": {"type": ONNX_TYPE, **folder.pipeline}})
     choice = choose_pipeline(task, folder, Level(user.pipeline, origin), Level(keywords, _ARGUMENTS, ""))
     steps, built = _preprocessor(preprocessor, user, origin, folder, task, found.repository)
 
@@ -134,13 +138,13 @@ def _find_model(section: Mapping[str, Any], origin: str) -> _Found:
         source = open_source(section, origin, "model.")
         return _Found(source.folder_config, source.repository, source=source)
     if not isinstance(given, Model | None):
-        raise ConfigError(f"A model is a hub id, a folder or a Model, not {type(given).__name__}.")
+        raise ConfigError(f"A model is a hub id, a folder, an .onnx file or a Model, not {type(given).__name__}.")
     if unused := sorted(section.keys() - {"source"}):
         state = "no 'source' names one" if given is None else "this one is loaded already"
         raise ConfigError(f"{origin}: 'model.{unused[0]}' can only say how a model is loaded, but {state}.")
     if given is None:
         return _Found(FolderConfig())
-    return _Found(FolderConfig.read(given.repository.folder), given.repository, model=given)
+    return _Found(folder_config_of(given.repository), given.repository, model=given)
 
 
 def _task_of(found: _Found) -> str | None:
@@ -150,6 +154,13 @@ def _task_of(found: _Found) -> str | None:
     entry = MODELS.entry_of(type(found.model))
     task = found.source.task() if found.source else entry.group if entry else None
     return task and known_task(task)
+
+
+def _runs_onnx(found: _Found, task: str | None) -> bool:
+    """Whether the model is a ready ONNX file, and the task has a pipeline of its own for those."""
+    if task is None or PIPELINES.get(ONNX_TYPE, task) is None:
+        return False
+    return found.source.runs_onnx(task) if found.source else type(found.model) is MODELS.get(ONNX_TYPE, task)
 
 
 def _preprocessor(
@@ -171,8 +182,9 @@ def _load(
         if source.options:
             key = next(iter(source.options))
             raise ConfigError(f"{origin}: no model class is registered for {task} to take 'model.{key}'.")
-        source.repository.fetch(source.repository.files)
-        return str(source.repository.folder), source.pinned
+        repository = source.repository
+        repository.fetch(repository.files)
+        return str(repository.folder / (repository.graph or "")), source.pinned
     with blaming(f"{origin}: 'model.type'") if source.asked.type else contextlib.nullcontext():
         model_cls = source.model_class(cls.model_task or task)
     if not issubclass(model_cls, Model):

@@ -14,6 +14,7 @@ from modelyard.errors import ConfigError, ModelError, StorageError
 from modelyard.files import staged_folder, write_json
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
+from modelyard.models.lookup import folder_config_of
 from modelyard.preprocessors import Preprocessor
 
 
@@ -46,7 +47,7 @@ def save(
     repository: Repository | None,
     steps: Sequence[Any],
 ) -> None:
-    if repository and FolderConfig.read(repository.folder).export:
+    if repository and folder_config_of(repository).export:
         raise ModelError(f"{repository.source} is an export, which has no source weights to save. Use export.")
     with _writing(folder, config, steps) as (staging, _):
         if repository:

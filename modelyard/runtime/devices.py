@@ -6,7 +6,8 @@ import functools
 import io
 import re
 import sys
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from modelyard.errors import DeviceError, warn
 from modelyard.runtime.library import onnxruntime, wheel_conflict
@@ -49,6 +50,11 @@ def choose_device(name: object, *, auto_gpu: bool = True) -> Device:
     if device.kind == "cuda" and (problem := gpu_problem(device.number)):
         raise DeviceError(f"Cannot use device {name!r}. {problem}")
     return device
+
+
+def wants_cuda(providers: Sequence[str | tuple[str, Any]] | None) -> bool:
+    """Whether the user's choice of providers leaves `auto` free to take a GPU."""
+    return not providers or CUDA_PROVIDER in [entry if isinstance(entry, str) else entry[0] for entry in providers]
 
 
 def gpu_problem(index: int = 0) -> str | None:

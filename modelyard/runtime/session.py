@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelyard.config import LoadOptions
-from modelyard.errors import ConfigError, DeviceError, ModelError, suggest
+from modelyard.config.tuning_results import TuningResults, read_results
+from modelyard.errors import ConfigError, DeviceError, ModelError, suggest, warn
 from modelyard.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
 from modelyard.runtime.library import onnxruntime
 from modelyard.runtime.process import Owner, keep_after_fork
@@ -20,7 +21,7 @@ Array = NDArray[Any]
 
 
 class Port(NamedTuple):
-    """A graph's input or output. An axis whose size varies is given by name."""
+    """A graph's input or output. An axis whose size varies is given by name. What NumPy has no type for is `object`."""
 
     dtype: np.dtype[Any]
     shape: tuple[Any, ...]
@@ -40,12 +41,18 @@ class View(NamedTuple):
 
 
 class Session:
-    def __init__(self, graph: Path | bytes, device: Device, options: LoadOptions) -> None:
+    def __init__(
+        self, graph: Path | bytes, device: Device, options: LoadOptions, custom_ops: Sequence[str] = ()
+    ) -> None:
+        """`custom_ops` are the paths of shared libraries that add operators."""
         self.device = device
         self._name = graph.name if isinstance(graph, Path) else "a graph"
         providers = _providers(device, options)
         session_options = make_session_options(options)
+        tuned = [] if options.tuning_results is None else read_results(Path(options.tuning_results))
         try:
+            for library in custom_ops:
+                session_options.register_custom_ops_library(library)
             with contextlib.redirect_stdout(io.StringIO()):  # it prints there when a provider fails
                 self._session = onnxruntime().InferenceSession(graph, session_options, providers, enable_fallback=0)
         except Exception as error:
@@ -56,6 +63,8 @@ class Session:
             raise DeviceError(f"{missing[0]} did not start. Run `modelyard doctor` to see what is missing.")
         self.inputs = {port.name: _port(port) for port in self._session.get_inputs()}
         self.outputs = {port.name: _port(port) for port in self._session.get_outputs()}
+        for results in tuned:
+            self._tune(results, options.tuning_results)
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Array]:
         self._owner.check()
@@ -68,6 +77,13 @@ class Session:
     def bind(self) -> "Binding":
         self._owner.check()
         return Binding(self._session, self._name)
+
+    def _tune(self, results: TuningResults, origin: str | None) -> None:
+        try:
+            self._session.set_tuning_results([results], error_on_invalid=True)
+        except RuntimeError as error:
+            reason = str(error).rpartition("SetTuningResults ")[2]
+            warn(f"The tuning results for {results['ep']} in {origin} are unused here, on {self.device}: {reason}")
 
 
 class Binding:
@@ -103,10 +119,11 @@ def _providers(device: Device, options: LoadOptions) -> list[tuple[str, dict[str
     if (CUDA_PROVIDER in providers) != (device.kind == "cuda"):
         raise ConfigError(f"providers {list(providers)} do not go with the device {device}.")
     if device.kind == "cuda":
-        providers[CUDA_PROVIDER] = {**providers[CUDA_PROVIDER], "device_id": device.number}
+        tunable = {} if options.tuning_results is None else {"tunable_op_enable": 1}  # or results are loaded in vain
+        providers[CUDA_PROVIDER] = {**tunable, **providers[CUDA_PROVIDER], "device_id": device.number}
     return list(providers.items())
 
 
 def _port(port: Any) -> Port:
     element = port.type.removeprefix("tensor(").removesuffix(")")
-    return Port(np.dtype("float32" if element == "float" else element), tuple(port.shape))
+    return Port(np.dtype(np.sctypeDict.get("float32" if element == "float" else element, object)), tuple(port.shape))
