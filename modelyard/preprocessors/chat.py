@@ -1,9 +1,10 @@
 """Conversations, rendered by a checkpoint's chat template in Jinja's sandbox."""
 
 import functools
+import itertools
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from modelyard.errors import InputError, ModelError
 from modelyard.preprocessors.tokenizer import MAX_CHARACTERS, Tokenizer
 
 MAX_DEPTH = 32
+MAX_VALUES = 200_000
 _TEMPLATE_NAMES = ("default", "tool_use")
 
 Message = Mapping[str, Any]
@@ -33,8 +35,9 @@ class ChatTemplate:
         def disarm(text: str) -> str:
             return tokenizer.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], text)
 
-        checked = [_plain(_checked(message, place), disarm) for place, message in enumerate(messages)]
-        prompt = self._render(checked, _plain(variables, disarm))
+        seen = itertools.count(1)
+        checked = [_plain(_checked(message, place), disarm, seen) for place, message in enumerate(messages)]
+        prompt = self._render(checked, _plain(variables, disarm, seen))
         if mark not in prompt:
             return prompt, tokenizer.encode(prompt, add_special_tokens=False)
         ids = []
@@ -44,6 +47,10 @@ class ChatTemplate:
         return prompt.replace(mark, ""), ids
 
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        from modelyard.preprocessors.metered_sandbox import metered
+
+        if "messages" in variables:
+            raise InputError("chat_template_kwargs cannot set 'messages'. They are the input.")
         if variables.get("continue_final_message"):  # transformers does this outside the template
             raise InputError(
                 "continue_final_message is not supported. Render the prompt yourself, and pass it as text."
@@ -55,10 +62,11 @@ class ChatTemplate:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
         pieces, length = [], 0
         try:
-            for piece in template.generate({**defaults, **variables, "messages": messages}):
-                pieces.append(piece)
-                if (length := length + len(piece)) > MAX_CHARACTERS:
-                    raise ValueError(f"the prompt passes the limit of {MAX_CHARACTERS:,} characters")
+            with metered():
+                for piece in template.generate({**defaults, **variables, "messages": messages}):
+                    pieces.append(piece)
+                    if (length := length + len(piece)) > MAX_CHARACTERS:
+                        raise ValueError(f"the prompt passes the limit of {MAX_CHARACTERS:,} characters")
         except Exception as error:
             raise InputError(f"The model's chat template refused the conversation: {error}") from error
         return "".join(pieces)
@@ -70,7 +78,7 @@ class ChatTemplate:
             source = file.read_text("utf-8-sig") if file.exists() else self._tokenizer.config.get("chat_template")
             named = {each["name"]: each["template"] for each in source} if isinstance(source, list) else {}
             sources = named or {"default": source}
-            return {key: _environment().from_string(sources[key]) for key in _TEMPLATE_NAMES if sources.get(key)}
+            return {key: _environment().metered_template(sources[key]) for key in _TEMPLATE_NAMES if sources.get(key)}
         except Exception as error:
             raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
 
@@ -90,16 +98,18 @@ def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _plain(value: Any, on_text: Callable[[str], str], depth: int = 0) -> Any:
+def _plain(value: Any, on_text: Callable[[str], str], seen: Iterator[int], depth: int = 0) -> Any:
     """Only JSON's types reach a template, since the sandbox would let it call any other object's methods."""
     if depth > MAX_DEPTH:
         raise InputError(f"The conversation nests deeper than {MAX_DEPTH} levels.")
+    if next(seen) > MAX_VALUES:
+        raise InputError(f"The conversation and its template's variables hold more than {MAX_VALUES:,} values.")
     if isinstance(value, str):
         return on_text(str.__str__(value))
     if isinstance(value, Mapping):
-        return {on_text(str(key)): _plain(item, on_text, depth + 1) for key, item in value.items()}
+        return {on_text(str(key)): _plain(item, on_text, seen, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, on_text, depth + 1) for item in value]
+        return [_plain(item, on_text, seen, depth + 1) for item in value]
     if value is None or type(value) in (bool, int, float):
         return value
     raise InputError(f"A chat template takes text, numbers, lists and mappings, not {type(value).__name__}.")
@@ -108,7 +118,9 @@ def _plain(value: Any, on_text: Callable[[str], str], depth: int = 0) -> Any:
 @functools.cache
 def _environment() -> Any:
     """The settings, filters and functions that transformers gives to templates."""
-    from jinja2 import ext, nodes, parser, sandbox, utils
+    from jinja2 import ext, nodes, parser, utils
+
+    from modelyard.preprocessors.metered_sandbox import MeteredSandbox
 
     class GenerationTag(ext.Extension):
         """`{% generation %}` marks the assistant's part for training, and changes no text."""
@@ -135,11 +147,13 @@ def _environment() -> Any:
     def raise_exception(message: str) -> NoReturn:
         raise ValueError(message)
 
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, GenerationTag]
+    def strftime_now(form: str) -> str:
+        return datetime.now().strftime(form)
+
+    environment = MeteredSandbox(
+        {"tojson": tojson}, trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, GenerationTag]
     )
-    environment.filters["tojson"] = tojson
     # Jinja hands out the class `dict`, whose `mro` leads to other classes.
     environment.globals.update(namespace=Namespace, dict=lambda *pairs, **items: dict(*pairs, **items))
-    environment.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
     return environment

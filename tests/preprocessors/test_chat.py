@@ -150,3 +150,63 @@ def test_a_missing_refusing_or_broken_template_is_reported(with_template, templa
 def test_a_malformed_message_is_refused(with_template, second, message):
     with pytest.raises(InputError, match=message):
         with_template()([*HELLO, second])
+
+
+@pytest.mark.parametrize(("name", "value"), [("continue_final_message", True), ("messages", HELLO)])
+def test_a_variable_that_would_have_no_effect_is_refused(with_template, name, value):
+    with pytest.raises(InputError, match=name):
+        with_template()(HELLO, chat_template_kwargs={name: value})
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ '-' * n }}",
+        "{{ (n * [text]) | length }}",
+        "{{ 2 ** n }}",
+        "{{ messages | tojson(indent=n) }}",
+        "{{ text | indent(n) }}",
+        "{{ text.center(n) }}",
+        "{{ text.replace('a', text) }}",
+        "{{ items | map('string') | join(text) }}",
+        "{{ items | batch(n, 0) | list }}",
+        "{{ form.format(1) }}",
+        "{{ '%*d' % (n, 1) }}",
+        "{{ '%*d' | format(n, 1) }}",
+        "{% set s = namespace(text=text) %}{% for _ in items %}{% set s.text = s.text ~ s.text %}{% endfor %}",
+        "{% set s = namespace(text=text) %}{% for _ in items %}{% set s.text = s.text + s.text %}{% endfor %}",
+        "{% set s = namespace(n=n) %}{% for _ in items %}{% set s.n = s.n * s.n %}{% endfor %}",
+        "{% set all %}{% for _ in items %}{{ text }}{% endfor %}{% endset %}",
+    ],
+)
+def test_variables_cannot_make_a_template_fill_memory(with_template, template):
+    variables = {"n": 200_000_000, "text": "a" * 30_000, "items": [0] * 5000, "form": "{:>200000000}"}
+    with pytest.raises(InputError, match=r"a (value|number) passes the limit"):
+        with_template(template)(HELLO, chat_template_kwargs=variables)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in messages %}{% for b in messages %}{% for c in messages %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% for a in range(n) %}{% for b in range(n) if false %}{% endfor %}{% endfor %}",
+        "{% macro f(d) %}{% if d %}{{ f(d - 1) }}{{ f(d - 1) }}{% endif %}{% endmacro %}{{ f(depth) }}",
+    ],
+)
+def test_a_conversation_cannot_keep_a_template_busy(with_template, template, monkeypatch):
+    monkeypatch.setattr("modelyard.preprocessors.metered_sandbox.MAX_SECONDS", 0.05)
+    with pytest.raises(InputError, match=r"limit of 0\.05 seconds"):
+        with_template(template)(HELLO * 2000, chat_template_kwargs={"n": 100_000, "depth": 60})
+
+
+def test_a_long_conversation_is_within_the_bounds(with_template):
+    template = "{% for m in messages %}{{ (m.role ~ ': ' + m.content.replace('l', 'r')) | trim }}{% endfor %}"
+    assert with_template(template)(HELLO * 2048)["text"] == "user: Herro" * 2048
+
+
+def test_shared_parts_count_each_time_that_they_occur(with_template):
+    tree = [0]
+    for _ in range(30):
+        tree = [tree, tree]
+    with pytest.raises(InputError, match="200,000 values"):
+        with_template()(HELLO, chat_template_kwargs={"tree": tree[0]})
