@@ -29,5 +29,5 @@ async def in_thread(start: Callable[[], Generator[Any, None, None]]) -> AsyncGen
             yield value
     finally:
         cancelled.set()
-        worker.submit(generator.close)  # after any `next` that is still running
+        worker.submit(context.run, generator.close)  # after any `next` that is still running
         worker.shutdown(wait=False)

@@ -1,0 +1,55 @@
+"""Puts the routes, the gate and the error handlers together."""
+
+from collections.abc import Iterable
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from fastapi.security import HTTPBearer
+from prometheus_client import generate_latest
+from starlette.exceptions import HTTPException
+
+from modelyard import __version__
+from modelyard.pipelines import Pipeline
+from modelyard.server import audio, chat, completions, embeddings, models, pipelines
+from modelyard.server.access import Access
+from modelyard.server.errors import explain
+from modelyard.server.gate import Gate
+from modelyard.server.limits import Limits
+from modelyard.server.served import Service
+
+
+def create_app(pipes: Iterable[Pipeline], *, limits: Limits | None = None, allow_no_key: bool = False) -> FastAPI:
+    """An ASGI app that serves these pipelines. They stay yours to close.
+
+    If MODELYARD_API_KEY is set, requests must carry it. If not, they must be addressed to localhost, unless you pass
+    `allow_no_key`.
+    """
+    access = Access.from_environment(allow_no_key=allow_no_key)
+    service = Service(pipes, limits or Limits())
+    app = FastAPI(title="modelyard", version=__version__, redoc_url=None, redirect_slashes=False)
+    app.state.service = service
+    app.add_middleware(Gate, service=service, access=access)
+    for kind in (HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refuse)
+
+    # The gate checks the key. This only tells the OpenAPI page about it.
+    keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
+    for routes in (models, chat, completions, embeddings, audio, pipelines):
+        app.include_router(routes.router, dependencies=keyed)
+
+    @app.get("/health", tags=["Operations"])
+    async def health() -> dict[str, str]:
+        """Answers once every model is loaded, however busy they are."""
+        return {"status": "ok"}
+
+    @app.get("/metrics", tags=["Operations"], dependencies=keyed, response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """In Prometheus' text format."""
+        return PlainTextResponse(generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4")
+
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return explain(error).response()

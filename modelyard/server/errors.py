@@ -1,0 +1,93 @@
+"""Every failure, as a status and a body in OpenAI's shape."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from modelyard.errors import ConfigError, InputError
+
+MAX_MESSAGE = 1000  # characters: a message may quote what the client sent
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_log = logging.getLogger("modelyard.server")
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Problem
+
+
+class ApiError(HTTPException):
+    """`param` is the request's parameter that is at fault."""
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, headers)
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body = ErrorBody(error=Problem(message=_quotable(message), type=kind, param=param, code=code))
+
+    def response(self) -> Response:
+        return Response(self.body.model_dump_json(), self.status_code, self.headers, "application/json")
+
+
+def over_limit(what: str, limit: float, name: str, param: str | None = None, *, status: int = 400) -> ApiError:
+    message = f"{what}, and this server's limit is {limit:,.10g} (--limit {name})."
+    return ApiError(message, param, status=status, code="limit_exceeded")
+
+
+def explain(error: Exception) -> ApiError:
+    """What the client is told. A failure that is not its own is only logged, since it may name the server's files."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.detail, status=error.status_code, headers=error.headers)
+    if isinstance(error, RequestValidationError):
+        return _invalid(error.errors()[0])
+    if isinstance(error, ConfigError | InputError):
+        return ApiError(str(error))
+    _log.error("A request failed.", exc_info=error)
+    return ApiError("The server failed while it ran this request. Its log has the cause.", status=500)
+
+
+@contextmanager
+def naming(inputs: str, options: str | None = None) -> Iterator[None]:
+    """Name the parameters that a pipeline's input and its options came from."""
+    try:
+        yield
+    except (ConfigError, InputError) as error:
+        raise ApiError(str(error), inputs if isinstance(error, InputError) else options) from error
+
+
+def _invalid(problem: Mapping[str, Any]) -> ApiError:
+    path = [*problem["loc"][1:], *filter(None, [problem.get("ctx", {}).get("parameter")])]
+    if not path:
+        return ApiError("The body must be a JSON object, sent with Content-Type: application/json.")
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    if problem["type"] == "missing":
+        return ApiError(f"'{param}' is missing.", param, code="missing_required_parameter")
+    if problem["type"] == "unsupported_parameter":
+        return ApiError(f"'{param}' {problem['msg']}", param, code="unsupported_parameter")
+    return ApiError(f"'{param}': {problem['msg'].removeprefix('Value error, ')}.", param, code="invalid_value")
+
+
+def _quotable(message: str) -> str:
+    return message[:MAX_MESSAGE].encode(errors="replace").decode()

@@ -1,0 +1,105 @@
+"""/v1/pipelines/{name}: any task, with its own inputs, options and result."""
+
+import asyncio
+import base64
+from typing import Any
+
+from fastapi import Response
+from pydantic import Field
+
+from modelyard.errors import ModelyardError
+from modelyard.generation import GenerationOptions
+from modelyard.pipelines.items import is_one_input
+from modelyard.server import bounds
+from modelyard.server.bodies import Parameters, json_response, levels, new_router, strings
+from modelyard.server.errors import ApiError, explain, naming, over_limit
+from modelyard.server.events import ALSO_STREAMS, EventStream
+from modelyard.server.limits import Limits
+from modelyard.server.served import Served, TheService, only
+from modelyard.tasks import Tasks, canonical
+
+router = new_router("Any pipeline")
+
+_WIDTH_OPTIONS = ("num_beams", "num_return_sequences")
+_MAX_TEMPERATURES = 16
+
+
+class PipelineRequest(Parameters):
+    input: Any = Field(description='One input, or a list of them. {"base64": "..."} stands for bytes.')
+    options: dict[str, Any] | None = Field(None, description="The keywords of a call to the pipeline.")
+    stream: bool | None = None
+
+
+@router.post("/pipelines/{name:path}", response_model=Any, responses=ALSO_STREAMS)
+async def run_pipeline(name: str, request: PipelineRequest, service: TheService) -> Response:
+    """Call a pipeline by its model's id, or by its task if no other has the same. The body is the call's result."""
+    of_task = [served for served in service.served.values() if served.pipe.task == canonical(name)]
+    served = of_task[0] if len(of_task) == 1 and name not in service.served else service.find(name)
+    inputs, options = await asyncio.to_thread(_checked, served, request, service.limits)
+    with naming("input", "options"):
+        if request.stream:
+            return await EventStream.start(served.stream(inputs, options))
+        result = await only(served.call(inputs, options))
+    result = list(map(_or_error, result)) if isinstance(result, list) else _or_error(result)
+    return await asyncio.to_thread(json_response, result)
+
+
+def _or_error(result: Any) -> Any:
+    """With `on_error="return"`, an error takes its input's place."""
+    return explain(result).body if isinstance(result, ModelyardError) else result
+
+
+def _checked(served: Served, request: PipelineRequest, limits: Limits) -> tuple[Any, dict[str, Any]]:
+    bounds.check_size(request.options, "options")
+    bounds.check_characters(strings(request.options), limits, "options")
+    inputs, options = _with_bytes(request.input), dict(request.options or {})
+    bounds.check_texts(strings(inputs), limits, "input")
+    if reserved := options.keys() & {"self", "inputs"}:  # Python would take them for the call's own arguments
+        raise ApiError(f"There is no option {min(reserved)!r}.", "options")
+
+    width = max(_count(options, key) for key in _WIDTH_OPTIONS)
+    bounds.check_sequences(max(width, 1) * (1 if is_one_input(inputs) else len(inputs)), limits, "input")
+    if issubclass(served.pipe.Options, GenerationOptions):
+        for key in bounds.LENGTH_OPTIONS:
+            bounds.check_new_tokens(_count(options, key), limits, f"options.{key}")
+        if not (options.get("max_new_tokens") or options.get("max_length")):
+            options = {key: value for key, value in options.items() if key not in ("max_new_tokens", "max_length")}
+            options |= bounds.default_length(served, limits)
+    if served.pipe.task == Tasks.auto_speech_recognition:
+        options |= _for_speech(served, inputs, options, limits)
+    return inputs, options
+
+
+def _count(options: dict[str, Any], key: str) -> int:
+    """A pipeline would also take "99999" for a number, which must not slip past a limit."""
+    value = options.get(key)
+    if value is not None and not (isinstance(value, int) and value >= 0):
+        raise ApiError(f"'options.{key}' must be a whole number, and not negative.", f"options.{key}")
+    return value or 0
+
+
+def _for_speech(served: Served, inputs: Any, options: dict[str, Any], limits: Limits) -> dict[str, Any]:
+    items = [inputs] if is_one_input(inputs) else inputs
+    values = [list(item.values()) if isinstance(item, dict) else item for item in items]
+    if any(isinstance(each, str) for level in levels(values) for each in level):  # to the pipeline, it is a path
+        raise ApiError('Audio comes as {"base64": "..."}, or as {"array": [...], "sampling_rate": N}.', "input")
+    if isinstance(ladder := options.get("temperature"), list) and len(ladder) > _MAX_TEMPERATURES:
+        raise ApiError(f"'options.temperature' lists more than {_MAX_TEMPERATURES} retries.", "options.temperature")
+    longest = bounds.longest_audio(served, limits)
+    asked = options.get("max_duration") or longest
+    if not isinstance(asked, int | float) or asked > longest:
+        raise over_limit("'options.max_duration' must be seconds", longest, "audio_seconds", "options.max_duration")
+    return {"max_duration": asked}
+
+
+def _with_bytes(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_bytes(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {"base64"}:
+        return {key: _with_bytes(item) for key, item in value.items()}
+    try:
+        return base64.b64decode("".join(value["base64"].split()), validate=True)
+    except (AttributeError, ValueError) as error:
+        raise ApiError("A 'base64' value is not valid base64.", "input") from error

@@ -1,0 +1,130 @@
+"""The pipelines that a server has, by name. Every call to one goes through here, and runs in a thread."""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from contextlib import aclosing
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Request
+
+from modelyard.errors import ConfigError, suggest
+from modelyard.pipelines import Pipeline
+from modelyard.pipelines.asynchronous import in_thread
+from modelyard.server.batching import Batcher
+from modelyard.server.bodies import strings
+from modelyard.server.confinement import Confinement
+from modelyard.server.errors import ApiError
+from modelyard.server.limits import Limits
+from modelyard.server.metrics import Metrics
+
+_Value = TypeVar("_Value")
+
+
+class Served:
+    def __init__(self, pipe: Pipeline, metrics: Metrics) -> None:
+        config = pipe.config
+        self.pipe = pipe
+        self.name = str(config.get("name") or config.get("model", {}).get("source") or pipe.task or type(pipe).__name__)
+        self.created = int(time.time())
+        self.defaults: Mapping[str, Any] = config["pipeline"]
+        self.calls: set[object] = set()  # one for each thread that is at work
+        self.confinement = Confinement(pipe)
+        self.batcher: Batcher | None = None
+        self._metrics = metrics
+        if engine := getattr(pipe.model, "engine", None):
+            metrics.slots.labels(self.name).set_function(lambda: engine.active)
+
+    def call(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+        """A stream of one value: the plain result."""
+
+        def work() -> Generator[Any, None, None]:
+            self._screen(inputs, options)
+            result = self.pipe(inputs, **options)
+            for each in result if isinstance(result, list) else [result]:
+                self._count(each)
+            yield result
+
+        return self._in_thread(work)
+
+    def stream(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+        def work() -> Generator[Any, None, None]:
+            self._screen(inputs, options)
+            start, chunk = time.perf_counter(), None
+            chunks = self.pipe.stream_generate(inputs, **options)
+            try:
+                for number, chunk in enumerate(chunks):
+                    if not number:
+                        self._metrics.first_chunk.labels(self.name).observe(time.perf_counter() - start)
+                    yield chunk
+            finally:
+                chunks.close()
+            self._count(chunk)
+
+        return self._in_thread(work)
+
+    async def run(self, function: Callable[[], _Value]) -> _Value:
+        """For work on the pipeline that is more than one call."""
+        return await only(self._in_thread(lambda: (each() for each in [function])))
+
+    def count_tokens(self, kind: str, count: int) -> None:
+        self._metrics.tokens.labels(self.name, kind).inc(count)
+
+    def _in_thread(self, work: Callable[[], Generator[_Value, None, None]]) -> AsyncGenerator[_Value, None]:
+        def confined() -> Generator[_Value, None, None]:
+            self.calls.add(call := object())
+            try:
+                with self.confinement.running():
+                    yield from work()
+            finally:
+                self.calls.remove(call)
+
+        return in_thread(confined)
+
+    def _screen(self, inputs: Any, options: Mapping[str, Any]) -> None:
+        if self.confinement.applies:
+            self.confinement.screen(strings([inputs, *options.values()]))
+
+    def _count(self, result: Any) -> None:
+        match result:
+            case {"usage": {"prompt_tokens": int(read), "completion_tokens": int(written)}}:
+                self.count_tokens("prompt", read)
+                self.count_tokens("completion", written)
+
+
+async def only(stream: AsyncGenerator[_Value, None]) -> _Value:
+    async with aclosing(stream):
+        [value] = [each async for each in stream]
+    return value
+
+
+class Service:
+    """What the routes share."""
+
+    def __init__(self, pipelines: Iterable[Pipeline], limits: Limits) -> None:
+        self.limits = limits
+        self.metrics = Metrics()
+        self.served: dict[str, Served] = {}
+        for pipe in pipelines:
+            served = Served(pipe, self.metrics)
+            if self.served.setdefault(served.name, served) is not served:
+                raise ConfigError(f"Two pipelines are called {served.name!r}. Give one a `name` in its config.")
+        if not self.served:
+            raise ConfigError("There is no pipeline to serve.")
+
+    def find(self, name: str, *tasks: str) -> Served:
+        """The pipeline of that name, which must be for one of `tasks`, if any are given."""
+        served = self.served.get(name)
+        if served is None:
+            message = f"This server has no model {name[:200]!r}. {suggest(name[:200], self.served)}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        if tasks and served.pipe.task not in tasks:
+            raise ApiError(f"{name!r} is for {served.pipe.task}, and this route needs {' or '.join(tasks)}.", "model")
+        return served
+
+
+async def _service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service_of)]
