@@ -12,7 +12,7 @@ from modelyard.cli import cache, doctor, export, listing, run, serve, tuning, ve
 from modelyard.cli.console import Status, emit, note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("run")(run.run)
+app.command("run", cls=run.RunCommand)(run.run)
 app.command("serve")(serve.serve)
 app.command("list")(listing.list_registered)
 app.command("export")(export.export)

@@ -25,18 +25,23 @@ Settings = Annotated[
 
 
 def open_pipeline(target: str, model: str | None, settings: list[str] | None) -> "Pipeline":
+    return modelyard.build_pipeline(**pipeline_keywords(target, model, settings))
+
+
+def pipeline_keywords(target: str, model: str | None, settings: list[str] | None) -> dict[str, Any]:
+    """What `build_pipeline` is called with."""
     keywords = parse_settings(settings or [])
 
     from modelyard.config import SUFFIXES
     from modelyard.registry import PIPELINES
 
     if Path(target).suffix.lower() in SUFFIXES:
-        return modelyard.build_pipeline(model=model, config=target, **keywords)
+        return {"config": target, "model": model, **keywords}
     if target in PIPELINES.modules or not ("/" in target or Path(target).is_dir()):
-        return modelyard.build_pipeline(target, model, **keywords)
+        return {"task": target, "model": model, **keywords}
     if model is not None:
         raise typer.BadParameter(f"{target} names a model already. Put a task in its place.", param_hint="--model")
-    return modelyard.build_pipeline(model=target, **keywords)
+    return {"model": target, **keywords}
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:

@@ -39,7 +39,10 @@ def file_rows(path: Path, column: str | None) -> Iterator[Row]:
     read = _READERS.get(path.suffix.lower())
     if read is None:
         suffixes = ", ".join(filter(None, _READERS))
-        raise InputError(f"Cannot tell how to read {path}. Convert it or rename it to one of: {suffixes}.")
+        raise InputError(
+            f"Cannot tell how to read {path} as a list of inputs. Convert it or rename it to one of: {suffixes}. "
+            "If it is itself the input, leave out --input."
+        )
     try:
         with _open_text(path) as file:
             yield from read(_lines(file), column)

@@ -1,52 +1,125 @@
 """`modelyard run`."""
 
 import sys
+from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from modelyard.cli.arguments import ModelName, Settings, Target, open_pipeline
+from modelyard.cli.arguments import ModelName, Settings, Target, open_pipeline, pipeline_keywords
+from modelyard.cli.console import Status
+from modelyard.cli.formats import Format
+from modelyard.cli.sources import Source, file_suffixes, find_sources
+from modelyard.cli.targets import format_named_by
+
+if TYPE_CHECKING:
+    from modelyard.pipelines import Pipeline
+
+
+class RunCommand(TyperCommand):
+    """Typer has no option whose value may be left out, so a bare --ray is given one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        pairs = zip_longest(args[:end], args[1:end], fillvalue="-")
+        options = ["--ray=local" if word == "--ray" and after.startswith("-") else word for word, after in pairs]
+        return super().parse_args(ctx, options + args[end:])
 
 
 def run(
     target: Target,
     inputs: Annotated[
-        list[str] | None, typer.Argument(metavar="INPUT", help="With none, each line of stdin is an input.")
+        list[str] | None,
+        typer.Argument(metavar="INPUT", help="Texts or, for speech, files and folders. With none, stdin is read."),
     ] = None,
     model: ModelName = None,
     settings: Settings = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each input as a user's message.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each whole result as a line of JSON.")] = False,
+    form: Annotated[Format | None, typer.Option("--format", "-f", help="How to write each result.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Short for --format json: a line for each result.")] = False,
     source: Annotated[
         Path | None, typer.Option("--input", "-i", metavar="FILE", help="A text, JSONL, CSV or TSV file of inputs.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The JSONL file to write, or to resume.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="With --input, the JSONL file to write or resume. For speech, a folder, or one input's file.",
+        ),
     ] = None,
     column: Annotated[
         str | None, typer.Option("--column", metavar="NAME", help="The column or field of --input to use.")
     ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace transcripts that exist.")] = False,
+    ray: Annotated[
+        str | None,
+        typer.Option("--ray", metavar="[ADDRESS]", help="Share --input out over a Ray cluster, or over a local Ray."),
+    ] = None,
+    actors: Annotated[
+        int | None, typer.Option("--actors", metavar="N", min=1, help="Ray actors. Unset, as many as fit.")
+    ] = None,
+    num_cpus: Annotated[int | None, typer.Option("--num-cpus", metavar="N", min=1, help="For each actor.")] = None,
+    num_gpus: Annotated[float | None, typer.Option("--num-gpus", metavar="N", min=0, help="For each actor.")] = None,
 ) -> None:
     """Run a pipeline on arguments, stdin or a whole file."""
-    if source is None:
-        if output is not None or column is not None:
-            raise typer.BadParameter("--output and --column need --input FILE.")
-        from modelyard.cli.answers import answer_all, converse
-        from modelyard.cli.rows import argument_rows, stdin_rows
+    resources = {"actors": actors, "num_cpus": num_cpus, "num_gpus": num_gpus}
+    _refuse(as_json and form not in (None, Format.JSON), f"choose --json or --format {form}, not both.")
+    _refuse(ray is None and set(resources.values()) != {None}, "--actors, --num-cpus and --num-gpus need --ray.")
+    form = Format.JSON if as_json else form
 
+    if source is None:
+        _refuse(column is not None or ray is not None, "--column and --ray need --input FILE.")
+        _refuse(overwrite and output is None, "--overwrite needs --output.")
         with open_pipeline(target, model, settings) as pipe:
-            if not inputs and sys.stdin.isatty():
-                converse(pipe, stdin_rows(), chat=chat, as_json=as_json)
-                return
-            raise typer.Exit(
-                answer_all(pipe, argument_rows(inputs) if inputs else stdin_rows(), chat=chat, as_json=as_json)
-            )
+            if suffixes := file_suffixes(pipe.task):
+                _refuse(chat, f"{pipe.task} reads files, so it takes no --chat.")
+                raise typer.Exit(_run_on_files(pipe, find_sources(inputs or [], suffixes), form, output, overwrite))
+            _refuse(output is not None, f"for {pipe.task}, --output needs --input FILE.")
+            _refuse(form is not None and form.is_subtitles, f"{pipe.task} has no timed segments to write as {form}.")
+            raise typer.Exit(_run_on_texts(pipe, inputs, chat=chat, as_json=form is Format.JSON))
 
     if output is None:
         raise typer.BadParameter("--input needs --output FILE.jsonl.")
-    if inputs:
-        raise typer.BadParameter("give inputs as arguments or with --input, not both.")
-    from modelyard.cli.batch import run_file
+    _refuse(bool(inputs), "give inputs as arguments or with --input, not both.")
+    _refuse(form not in (None, Format.JSON), f"--input writes JSONL, not {form}.")
+    _refuse(overwrite, "--input resumes its output, and never replaces it. Delete that file to start again.")
+    from modelyard.cli.batch import in_this_process, run_file
 
-    raise typer.Exit(run_file(lambda: open_pipeline(target, model, settings), source, output, column=column, chat=chat))
+    keywords = pipeline_keywords(target, model, settings)
+    if ray is None:
+        start = in_this_process(keywords)
+    else:
+        from modelyard.cli.remote import on_ray
+
+        start = on_ray(keywords, ray, resources)
+    raise typer.Exit(run_file(start, source, output, column=column, chat=chat))
+
+
+def _run_on_texts(pipe: "Pipeline", inputs: list[str] | None, *, chat: bool, as_json: bool) -> Status:
+    from modelyard.cli.answers import answer_all, converse
+    from modelyard.cli.rows import argument_rows, stdin_rows
+
+    if not inputs and sys.stdin.isatty():
+        converse(pipe, stdin_rows(), chat=chat, as_json=as_json)
+        return Status.OK
+    return answer_all(pipe, argument_rows(inputs) if inputs else stdin_rows(), chat=chat, as_json=as_json)
+
+
+def _run_on_files(
+    pipe: "Pipeline", sources: list[Source], form: Format | None, output: Path | None, overwrite: bool
+) -> Status:
+    from modelyard.cli.recordings import print_results, write_results
+
+    form = form or format_named_by(output) or Format.TEXT
+    if output is None:
+        return print_results(pipe, sources, form)
+    return write_results(pipe, sources, form, output, overwrite=overwrite)
+
+
+def _refuse(wrong: bool, message: str) -> None:
+    if wrong:
+        raise typer.BadParameter(message)

@@ -73,7 +73,8 @@ def test_format_1_resumes_without_redoing_its_rows(cli: Cli, echo: Path) -> None
         "column": None,
         "chat": False,
     }
-    config = {"task": "echo", "device": "auto", "pipeline": {"type": "echo"}, "imports": ["cli_toys"]}
+    imports = [str(echo.with_name("cli_toys"))]
+    config = {"task": "echo", "device": "auto", "pipeline": {"type": "echo"}, "imports": imports}
     MANIFEST.write_text(json.dumps({"format_version": 1, "input": source, "config": config}))
     assert cli("run", echo, *FILES).status == 0
     assert [record["result"] for record in records()] == ["kept", {"echo": "b"}]
@@ -153,3 +154,10 @@ def test_memory_does_not_grow_with_the_file(run: Cli) -> None:
         tracemalloc.stop()
     assert len(records()) == 800
     assert peak < INPUT.stat().st_size / 6
+
+
+def test_an_input_that_changes_during_the_run_is_reported(run: Cli, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("modelyard.cli.results.ResultsFile._count", lambda *_: INPUT.write_text('"other"\n'))
+    status, _, err = run()
+    assert status == 1
+    assert "in.jsonl changed during the run" in err

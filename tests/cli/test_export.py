@@ -71,3 +71,11 @@ def test_a_generator_keeps_its_weights_apart_unless_told_and_has_no_int32_form(c
     for flags, data_files in [([], 2), (["--no-external-data"], 0)]:
         assert cli(*arguments, *flags).status == 0
         assert len(list((tmp_path / "out").glob("*.data"))) == data_files
+
+
+@pytest.mark.parametrize(("flags", "options"), [([], {}), (["--single-file"], {"single_file": True})])
+def test_single_file_reaches_the_pipeline_only_when_given(cli, echo, monkeypatch, flags, options):
+    calls = []
+    monkeypatch.setattr("modelyard.Pipeline.export", lambda _, path, **given: calls.append((str(path), given)))
+    assert cli("export", echo, "out.onnx", *flags).status == 0
+    assert calls == [("out.onnx", options)]

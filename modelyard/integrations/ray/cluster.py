@@ -1,14 +1,17 @@
-"""Starts a Ray that keeps to this machine."""
+"""Starts a Ray that keeps to this machine, or joins a cluster."""
 
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from modelyard.errors import ConfigError, require
 
 OBJECT_STORE_BYTES = 512 * 2**20  # Ray would take 30% of the machine's memory; what does not fit goes to disk
+CONNECT_SECONDS = 10
 _MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
@@ -32,6 +35,31 @@ def start_local(*, object_store_memory: int = OBJECT_STORE_BYTES, **options: Any
         return ray.init(
             "local", include_dashboard=False, object_store_memory=object_store_memory, resources=resources, **options
         )
+
+
+def connect(address: str, **options: Any) -> Any:
+    """`address` is "local" for a new Ray, "auto" for the one that this machine is a node of, or a head's HOST:PORT."""
+    if address == "local":
+        return start_local(**options)
+    ray = import_ray()
+    try:
+        if address != "auto":
+            socket.create_connection(_host_and_port(address), CONNECT_SECONDS).close()  # Ray would retry for minutes
+        with loopback_only():  # or a loopback address is replaced by one that the cluster may not listen on
+            return ray.init(address, **options)
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        raise ConfigError(
+            f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
+            "Run this on one of its nodes, or give no address to start a Ray here."
+        ) from error
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address:
+            return parts.hostname, parts.port
+    raise ConfigError(f"A Ray address is the head node's HOST:PORT, or auto; {address!r} is neither.")
 
 
 @contextmanager

@@ -1,0 +1,134 @@
+"""A pipeline on a pool of Ray Data's actors."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from modelyard.config import check
+from modelyard.errors import ConfigError, ModelError, ModelyardError, PipelineError, require
+from modelyard.integrations.ray.cluster import import_ray, start_local
+from modelyard.integrations.ray.ledger import Ledger
+from modelyard.integrations.ray.placement import Request, place
+from modelyard.integrations.ray.recipe import Recipe
+from modelyard.integrations.ray.worker import Layout, PipelineActor, resolved_config
+
+ROWS_PER_CALL = 64
+_STORED_AT_ONCE = 64 * 2**20  # bytes of inputs that the driver holds on their way to Ray's object store
+
+
+def map_pipeline(
+    dataset: Any,
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    input_column: str,
+    output_column: str = "result",
+    error_column: str = "error",
+    actors: int | None = None,
+    num_cpus: int | None = None,
+    num_gpus: float | None = None,
+    rows_per_call: int = ROWS_PER_CALL,
+) -> Any:
+    """A lazy data set with two more columns: each row's result, or else the message of its error.
+
+    The pipeline is loaded once on trial, so a mistake in `config` is raised here. Then each actor loads it once.
+
+    Args:
+        dataset: A `ray.data.Dataset`.
+        config: A config file or a mapping, such as `pipe.config`.
+        actors: Unset, as many as the cluster has room for, with a CPU left over for reading and writing.
+        num_cpus: For each actor, which runs that many threads. Unset, the config's `threads`, or else 1.
+        num_gpus: For each actor. Unset, 1 if the device is "cuda", or is "auto" on a cluster that has GPUs.
+        rows_per_call: How many rows an actor hands to its pipeline at once, and runs again if it dies.
+    """
+    data = _import_ray_data()
+    from modelyard.integrations.ray.layouts import Columns
+
+    if not isinstance(dataset, data.Dataset):
+        raise ConfigError(f"map_pipeline takes a ray.data.Dataset, not {type(dataset).__name__}.")
+    if not isinstance(rows_per_call, int) or rows_per_call < 1:
+        raise ConfigError(f"rows_per_call is a whole number from 1, not {rows_per_call!r}.")
+    columns = Columns(input_column, output_column, error_column)
+    if names := dataset.columns(fetch_if_missing=False):
+        columns.check(names)
+    request = check(Request, {"actors": actors, "num_cpus": num_cpus, "num_gpus": num_gpus}, origin="map_pipeline")
+    computed = isinstance(dataset, data.dataset.MaterializedDataset)
+    return Pool(Recipe.of(config), request, spare=True, reads=not computed).map(dataset, columns, rows_per_call)
+
+
+class Pool:
+    """Places the actors, and tries the recipe on a worker. `config` is what it resolved to, and what they all load."""
+
+    def __init__(self, recipe: Recipe, request: Request, *, spare: bool = False, reads: bool = False) -> None:
+        _import_ray_data()
+        self._ray = ray = import_ray()
+        if not ray.is_initialized():
+            start_local()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._placement = place(request, nodes, device=recipe.device, threads=recipe.threads, spare=spare)
+        if reads and not self._placement.leaves_a_cpu:
+            raise ConfigError(
+                "The actors would take every CPU, and leave none to read the data set. "
+                "Ask for fewer, or pass dataset.materialize()."
+            )
+        self._resources = {"num_cpus": self._placement.num_cpus, "num_gpus": self._placement.num_gpus}
+        self.config = self._try(recipe)
+
+    def map(self, dataset: Any, layout: Layout, rows_per_call: int, actors: int | None = None) -> Any:
+        here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
+        ledger = self._ray.remote(num_cpus=0, label_selector=here)(Ledger).remote()
+        return dataset.map_batches(
+            PipelineActor,
+            fn_constructor_args=(Recipe.of(self.config), self._placement, layout, ledger),
+            compute=self._ray.data.ActorPoolStrategy(size=actors or self._placement.actors),
+            batch_size=rows_per_call,
+            batch_format="pyarrow",
+            **self._resources,
+        )
+
+    def outcomes(self, inputs: Iterable[Any], count: int) -> Generator[Any, None, None]:
+        """The result or error of each input, in order. There are about `count` inputs."""
+        from modelyard.integrations.ray.layouts import Pickles
+
+        layout, actors, inputs = Pickles(), min(self._placement.actors, count), iter(inputs)
+        size = max(1, min(ROWS_PER_CALL, count // (4 * actors or 1)))  # a few long inputs are shared out too
+        if not (parts := list(self._stored(map(layout.table, iter(lambda: list(islice(inputs, size)), []))))):
+            return
+        dataset = self.map(parts[0].union(*parts[1:]) if parts[1:] else parts[0], layout, size, actors)
+        context = dataset.context
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = False
+        context.execution_no_progress_timeout_s = -1  # a batch of recordings may take hours
+        try:
+            for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+                yield from layout.read(batch)
+        except self._ray.exceptions.RayError as error:
+            raise PipelineError(f"Ray stopped the job: {error}") from error
+
+    def _try(self, recipe: Recipe) -> dict[str, Any]:
+        trial = self._ray.remote(max_calls=1, max_retries=1, **self._resources)(resolved_config)
+        try:
+            return dict(self._ray.get(trial.remote(recipe, self._placement)))
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ModelyardError):
+                raise error.cause from None
+            raise
+        except self._ray.exceptions.RayError as error:
+            raise ModelError(f"A Ray worker died while it loaded the pipeline: {error}") from error
+
+    def _stored(self, tables: Iterable[Any]) -> Iterator[Any]:
+        """Data sets in the object store, which spills to disk. Each table is a block, the unit that an actor takes."""
+        blocks, size = [], 0
+        for table in tables:
+            blocks.append(table)
+            size += table.nbytes
+            if size >= _STORED_AT_ONCE:
+                yield self._ray.data.from_blocks(blocks)
+                blocks, size = [], 0
+        if blocks:
+            yield self._ray.data.from_blocks(blocks)
+
+
+def _import_ray_data() -> Any:
+    import_ray()
+    return require("ray.data", extra="ray", purpose="Running on Ray")

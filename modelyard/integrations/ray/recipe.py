@@ -1,0 +1,63 @@
+"""What another process, perhaps on another machine, needs to build a pipeline."""
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from modelyard.config import read_config
+from modelyard.integrations.ray.cluster import import_ray
+from modelyard.pipelines import Pipeline, build_pipeline
+from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
+
+_REGISTRIES = (PIPELINES, MODELS, PREPROCESSORS)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    imports: list[str]
+    payload: bytes  # pickled apart, since its classes may come from modules that only `imports` can find
+    device: Any
+    threads: Any
+
+    @classmethod
+    def of(cls, config: Any = None, **keywords: Any) -> Self:
+        """Takes the keywords of `build_pipeline`. A config file is read here, and need exist nowhere else."""
+        user, _ = read_config(config)
+        config = {key: value for key, value in user if key in user.model_fields_set}
+        if "source" in user.model:
+            config["model"] = {**user.model, "source": _anchored(user.model["source"])}
+        arguments = {**keywords, "model": _anchored(keywords.get("model")), "config": config}
+        payload = import_ray().cloudpickle.dumps((arguments, list(_own_classes(set(_words(arguments))))))
+        device, threads = keywords.get("device") or user.device, keywords.get("threads") or user.model.get("threads")
+        return cls(user.imports, payload, device, threads)
+
+    def build(self) -> Pipeline:
+        read_config({"imports": self.imports})
+        arguments, classes = pickle.loads(self.payload)
+        for number, group, name, registered in classes:
+            _REGISTRIES[number].register_module(group, name, registered, force=True)
+        return build_pipeline(**arguments)
+
+
+def _anchored(source: Any) -> Any:
+    """Workers have working directories of their own."""
+    return str(Path(source).absolute()) if isinstance(source, str) and os.path.exists(source) else source  # noqa: PTH110
+
+
+def _own_classes(words: set[str]) -> Iterator[tuple[int, str, str, Any]]:
+    """The user's registered classes that a config may mean. Those of a script or a notebook pickle as their code."""
+    for number, registry in enumerate(_REGISTRIES):
+        for entry in registry.entries():
+            if not entry.owner.startswith("modelyard.") and words & {entry.group, entry.name}:
+                yield number, entry.group, entry.name, registry.get(entry.name, entry.group)
+
+
+def _words(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _words(part)
