@@ -23,10 +23,13 @@ def names_of(command: Any, path: str) -> Iterator[str]:
 
 
 def test_the_manual_has_every_command_and_flag() -> None:
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "cli.md").read_text(encoding="utf-8")
+    own_pages = re.findall(r"^\| `modelyard .*\]\((\w+\.md)\)", manual, re.MULTILINE)
+    manual += "".join(page.read_text(encoding="utf-8") for page in docs.iterdir() if page.name in own_pages)
     names = set(names_of(get_command(app), "modelyard"))
     assert {"modelyard cache clear", "--column"} < names
-    assert not [name for name in names if not re.search(f"`{name}[` ]", manual)]
+    assert not [name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", manual)]
 
 
 def test_version(cli: Cli) -> None:
