@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,27 @@ def read_settings(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Yield a path beside `target`, and put the file that the block wrote there in `target`'s place."""
+    staging = target.with_name(f".{uuid.uuid4().hex}{STAGING_SUFFIX}")
+    try:
+        if target.exists() and not target.is_file():
+            raise StorageError(f"Cannot write {target}: it is not a regular file. Choose another name.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield staging
+        with staging.open("r+b") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, staging)
+        staging.replace(target)
+    except OSError as error:
+        raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            staging.unlink()
 
 
 @contextmanager
