@@ -7,6 +7,7 @@ from modelyard.errors import ModelyardError, ModelyardWarning
 from modelyard.tasks import OutputKeys, Tasks
 
 if TYPE_CHECKING:
+    from modelyard import integrations, tuning
     from modelyard.models import Model
     from modelyard.pipelines import Pipeline, build_pipeline, pipeline
     from modelyard.preprocessors import Preprocessor
@@ -23,7 +24,9 @@ __all__ = [
     "Preprocessor",
     "Tasks",
     "build_pipeline",
+    "integrations",
     "pipeline",
+    "tuning",
     "verify",
 ]
 
@@ -39,6 +42,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("integrations", "tuning"):
+        return import_module(f"modelyard.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'modelyard' has no attribute {name!r}")
     return getattr(import_module(f"modelyard.{_HOMES[name]}"), name)
