@@ -87,7 +87,8 @@ class HuggingFaceHub(Hub):
     def answer(self, request: Request) -> Reply:
         name = None
         if request.path.startswith("/api/models/"):
-            repo_id, _, revision = request.path.removeprefix("/api/models/").partition("/revision/")
+            route = request.path.removeprefix("/api/models/").replace("/tree/", "/revision/")
+            repo_id, _, revision = route.partition("/revision/")
         else:
             repo_id, _, rest = request.path.removeprefix("/").partition("/resolve/")
             revision, _, name = rest.partition("/")
@@ -95,6 +96,10 @@ class HuggingFaceHub(Hub):
             return Reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if (files := self.models[repo_id].get(revision)) is None:
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if name is None and "/tree/" in request.path:
+            return _json(
+                200, [{"type": "file", "path": f, "size": len(c), "oid": _sha256(c)} for f, c in files.items()]
+            )
         if name is None:
             return _json(200, {"id": repo_id, "sha": commit_of(files), "siblings": [{"rfilename": f} for f in files]})
         if repo_id in self.gated:

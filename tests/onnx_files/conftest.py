@@ -1,0 +1,1 @@
+from tests.hub.conftest import hub, huggingface, loopback_only, modelscope  # noqa: F401
