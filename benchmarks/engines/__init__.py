@@ -8,6 +8,8 @@ Every adapter is built with `model` (a Hugging Face id) and `threads`, takes tex
 - `Translator.translate(prompts, max_new_tokens)`: token ids without the end token, one prompt at a time.
 - `Encoder.encode(sentences)`: [tokens, hidden] for each sentence.
 - `Embedder.embed(sentences)`: [sentences, hidden].
+
+`Graph.repeat(feeds, calls)` is the exception: its `model` is an ONNX file, and it returns the first output.
 """
 
 from typing import NamedTuple

@@ -50,3 +50,13 @@ class Embedder:
         # Each line is a new string, as from a file, so a pipeline that held on to its inputs would pay for it.
         lines = (f"{sentence}\n" for sentence in islice(cycle(sentences), count))
         return sum(1 for _ in self._pipe(lines))
+
+
+class Graph:
+    def __init__(self, model: str, threads: int) -> None:
+        self._pipe = build_pipeline("onnx-base", model, device="cpu", threads=threads)
+
+    def repeat(self, feeds: dict[str, np.ndarray], calls: int) -> np.ndarray:
+        for _ in range(calls):
+            outputs = self._pipe(feeds)
+        return next(iter(outputs.values()))

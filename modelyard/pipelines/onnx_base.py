@@ -33,6 +33,13 @@ class OnnxPipeline(Pipeline):
         if not self._joined:
             self._obstacle = "every input"
 
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        # The path through lists and batches takes longer than a small graph does. A subclass's hooks need it.
+        lone = type(inputs) in (dict, np.ndarray) and type(self) is OnnxPipeline
+        if lone and not options and self._plan(options).handling.on_error == "raise":
+            return self.model.run(self.preprocess(inputs))
+        return super().__call__(inputs, **options)
+
     def preprocess(self, inputs: Any) -> Values:
         feeds: Values = self.model.signature.feeds(inputs if self.preprocessor is None else self.preprocessor(inputs))
         return feeds

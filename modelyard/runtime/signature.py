@@ -1,5 +1,6 @@
 """A foreign graph's inputs and outputs, and the check of what a user feeds it."""
 
+import functools
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Signature:
 
     def feeds(self, given: Any) -> dict[str, Any]:
         """Check a mapping of input name to value, or the only input's value. Lists and numbers become arrays."""
-        if not isinstance(given, dict | Mapping):
+        if not isinstance(given, Mapping):
             if len(self._required) != 1:
                 raise self._refusal("Give a mapping of input name to array.")
             given = {self._required[0]: given}
@@ -100,13 +101,11 @@ class Signature:
         return InputError(f"{problem}\nThe graph is {self}")
 
 
+@functools.lru_cache(maxsize=1024)  # it runs for every input of every call
 def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
-    if len(shape) != len(wanted):
-        return False
-    for size, axis in zip(shape, wanted, strict=False):  # noqa: SIM110  (twice as fast as `all`, on every call)
-        if size != axis and type(axis) is int:
-            return False
-    return True
+    return len(shape) == len(wanted) and all(
+        size == axis or isinstance(axis, str) for size, axis in zip(shape, wanted, strict=True)
+    )
 
 
 def _axes(shape: tuple[int | str, ...]) -> str:

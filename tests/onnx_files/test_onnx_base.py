@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelyard import ModelyardWarning, build_pipeline
-from modelyard.errors import ConfigError, InputError, ModelError
+from modelyard.errors import ConfigError, InputError, ModelError, PipelineError
+from modelyard.pipelines.onnx_base import OnnxPipeline
 from tests.onnx_files.graphs import WEIGHTS, rows, write
 
 SCALED = "(float[n, m] x, float scale) => (float[n, m] y, float[n] total) <int64[1] one = {1}> "
@@ -150,6 +151,20 @@ def test_a_classifiers_maps_are_split_by_row(tmp_path, monkeypatch):
     runs, items = runs_of(pipe, monkeypatch), [rows(1, 0), rows(1, 1)]
     assert pipe(items, batch_size=2) == [{"p": [dict(zip("abc", x[0], strict=True))]} for x in items]
     assert runs == [2]
+
+
+def test_a_lone_call_honours_defaults_hooks_and_closing(tmp_path):
+    class Summing(OnnxPipeline):
+        def postprocess(self, outputs):
+            return outputs["y"].sum()
+
+    path = write(tmp_path / "m.onnx")
+    assert Summing(path)(rows(1)) == (rows(1) @ WEIGHTS).sum()
+    assert isinstance(build_pipeline(model=path, on_error="return")({}), InputError)
+    with build_pipeline(model=path) as pipe:
+        pipe(rows(1))
+    with pytest.raises(PipelineError, match="closed"):
+        pipe(rows(1))
 
 
 def test_a_preprocessor_comes_before_the_check(tmp_path):
