@@ -32,7 +32,7 @@ def is_onnx(name: str) -> bool:
 def read_model(path: Path) -> Any:
     """The file as a `ModelProto`. External weights stay where they are."""
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)

@@ -48,7 +48,7 @@ class RemoteRepository(Repository):
         """Word a failure of the hub's client."""
 
     def _cached_files(self) -> frozenset[str]:
-        return list_files(self.folder)
+        return list_files(self.folder, depth=32)  # a cache holds only what was asked for, however deep
 
     def _storage_error(self, error: BaseException | None) -> StorageError | None:
         if error is None:

@@ -59,7 +59,7 @@ class Source:
     def runs_onnx(self, task: str | None) -> bool:
         """Whether a ready ONNX file is what runs for this task, because nothing else is named or could be built."""
         if self.asked.type or (self.folder_config.model.get("type") and self.folder_config.serves(task)):
-            return self._model_type(task) == ONNX_TYPE
+            return bool(self._model_type(task) == ONNX_TYPE)
         if self.repository.graph or task == Tasks.onnx_base:
             return True
         kind, group = self._model_type(task), MODELS.modules.get(task or "", {})

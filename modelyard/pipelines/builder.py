@@ -189,7 +189,7 @@ def _load(
         model_cls = source.model_class(cls.model_task or task)
     if not issubclass(model_cls, Model):
         raise RegistryError(f"{model_cls.__name__} is used as a model, but does not extend modelyard.Model.")
-    model_cls.check_options({key: loading[key] for key in loading.keys() & source.options}, _ARGUMENTS, "")
+    model_cls.check_options({key: value for key, value in source.options.items() if key in loading}, _ARGUMENTS, "")
     model_cls.check_options(source.options, origin, "model.")
     model = load_model(model_cls, source, device)
     return model, model.config
