@@ -7,11 +7,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
-from modelyard.errors import ConfigError, warn
+from modelyard.errors import ConfigError, InputError, warn
 from modelyard.models.onnx_file import OnnxModel
 from modelyard.pipelines.base import Pipeline
 from modelyard.registry import PIPELINES
+from modelyard.runtime.signature import Signature
 from modelyard.tasks import Tasks
 
 Values = dict[str, Any]
@@ -41,7 +43,12 @@ class OnnxPipeline(Pipeline):
         return super().__call__(inputs, **options)
 
     def preprocess(self, inputs: Any) -> Values:
-        feeds: Values = self.model.signature.feeds(inputs if self.preprocessor is None else self.preprocessor(inputs))
+        signature = self.model.signature
+        if self.preprocessor is not None:
+            inputs = self.preprocessor(inputs)
+        if isinstance(inputs, str):  # as from the command line
+            inputs = _from_json(inputs, signature)
+        feeds: Values = signature.feeds(inputs)
         return feeds
 
     def collate(self, items: Sequence[Values]) -> list[Values]:
@@ -89,6 +96,16 @@ class OnnxPipeline(Pipeline):
                 "for each item. The items run one at a time."
             )
         return [self.model.run(item) for item in items]
+
+
+def _from_json(text: str, signature: Signature) -> Any:
+    """Text stays text for a graph that takes some. For any other, it is the input written as JSON."""
+    if any(slot.kind == "string" for slot in signature.inputs.values()):
+        return text
+    try:
+        return from_json(text)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The graph takes no text, and this is not JSON: {error}.\nThe graph is {signature}") from None
 
 
 def _has_length(value: Any, rows: int) -> bool:

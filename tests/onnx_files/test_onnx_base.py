@@ -58,7 +58,8 @@ def test_every_form_of_input_gives_the_product(linear):
         ({"x": [[1, 2, 3], [1]]}, "not an array"),
         ({"x": [[1, 2, 1e300]]}, "does not fit in float32"),
         ({"x": None}, "needs float32 values"),
-        ("text", "needs float32 values"),
+        ("text", "is not JSON"),
+        ("\ud800", "is not JSON"),
     ],
 )
 def test_a_wrong_input_is_refused_with_the_signature(linear, value, message):
@@ -90,6 +91,11 @@ def test_plain_values_are_taken_only_if_they_fit(identity, kind, good, bad):
     assert pipe({"x": good})["y"].tolist() == good
     with pytest.raises(InputError):
         pipe({"x": bad})
+
+
+def test_text_is_json_unless_the_graph_takes_text(linear, identity):
+    assert [linear(text)["y"].tolist() for text in ('{"x": [[1, 0, 0]]}', "[[1, 0, 0]]")] == [[[0, 1]]] * 2
+    assert identity("string")("[1]")["y"].tolist() == "[1]"
 
 
 def test_sequences_pass_through(identity):
