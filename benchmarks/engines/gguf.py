@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 
-def write_gguf(checkpoint: Path, path: Path) -> None:
+def write_gguf(checkpoint: Path, path: Path, *, with_tokenizer: bool = False) -> None:
     config = json.loads((checkpoint / "config.json").read_text())
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     head_size = config["hidden_size"] // heads
@@ -25,7 +25,10 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     writer.add_rope_dimension_count(head_size)
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")  # it is given token ids
+    if with_tokenizer:
+        _add_smollm_tokenizer(writer, checkpoint)
+    else:
+        writer.add_tokenizer_model("none")  # it is given token ids
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
@@ -38,6 +41,18 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_smollm_tokenizer(writer: gguf.GGUFWriter, checkpoint: Path) -> None:
+    tokenizer = json.loads((checkpoint / "tokenizer.json").read_text("utf-8"))
+    ids, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if each in special else gguf.TokenType.NORMAL for each in tokens])
+    writer.add_add_bos_token(False)
+    gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def _interleave_halves(weight: np.ndarray, head_size: int) -> np.ndarray:

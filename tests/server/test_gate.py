@@ -1,13 +1,15 @@
 """Keys, limits, and clients that misbehave."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
 
 from modelyard import Pipeline
 from modelyard.errors import ConfigError
-from modelyard.server import create_app
+from modelyard.server import Limits, create_app
 from modelyard.server.access import Access
 from tests.server.harness import Hold, eventually, refusal, serving
 
@@ -135,3 +137,11 @@ def test_metrics_count_requests_and_tokens(writer):
         assert running.metric("tokens_total", model="tiny/writer", kind="prompt") == 2 * usage.prompt_tokens
         assert running.metric("tokens_total", kind="completion") == 16
         assert running.metric("first_chunk_seconds_count") == 1
+
+
+def test_the_manual_states_each_limit_and_metric(server):
+    page = (Path(__file__).parents[2] / "docs" / "server.md").read_text("utf-8")
+    assert [name for name, value in Limits() if f"| `{name}` | {value:,} |" not in page] == []
+    metrics = re.findall(r"# TYPE (modelyard_\w+) ", server.http.get("/metrics").text)
+    assert "modelyard_queue" in metrics
+    assert [name for name in metrics if f"`{name}`" not in page and not name.endswith("_created")] == []

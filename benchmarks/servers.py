@@ -1,0 +1,80 @@
+"""Servers in processes of their own, and a client that is light enough to share their cores."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import ENVIRONMENT
+
+HOST = "127.0.0.1"
+PATIENCE = 600  # seconds
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: subprocess.Popen[bytes]
+
+    @contextmanager
+    def sent(self, path: str, body: Mapping[str, Any] | bytes | None = None) -> Iterator[http.client.HTTPConnection]:
+        """A connection with a request on its way. Leaving the block hangs up."""
+        with closing(http.client.HTTPConnection(HOST, self.port, PATIENCE)) as connection:
+            content = json.dumps(body).encode() if isinstance(body, Mapping) else body
+            connection.request("GET" if body is None else "POST", path, content, {"Content-Type": "application/json"})
+            yield connection
+
+    def ask(self, path: str, body: Mapping[str, Any] | bytes | None = None) -> tuple[int, bytes]:
+        with self.sent(path, body) as connection:
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def events(self, path: str, body: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Each is read and parsed as it comes, as a real client would."""
+        with self.sent(path, {**body, "stream": True}) as connection:
+            response = connection.getresponse()
+            if response.status != 200:
+                sys.exit(f"{path} answered {response.status}: {response.read().decode()}")
+            return [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
+
+    def megabytes(self) -> float:
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) * 1024 / 1e6
+
+
+@contextmanager
+def started(command: Sequence[object]) -> Iterator[Server]:
+    """Run a server on a free loopback port. Both kinds take --host and --port, and have /health."""
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [*map(str, command), "--host", HOST, "--port", str(port)]
+    environment = {key: value for key, value in (os.environ | ENVIRONMENT).items() if key != "MODELYARD_API_KEY"}
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(arguments, stdout=output, stderr=output, env=environment) as process,
+    ):
+        try:
+            server = Server(port, process)
+            while not _is_ready(server):
+                if process.poll() is not None:
+                    output.seek(0)
+                    sys.exit(f"{command[0]} stopped:\n{output.read().decode()}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.kill()
+
+
+def _is_ready(server: Server) -> bool:
+    with suppress(OSError):
+        return server.ask("/health")[0] == 200
+    return False
