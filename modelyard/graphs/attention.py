@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.graphs.batch import DecoderBatch, EncoderBatch
+from modelyard.graphs.batch import DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Graph, Shape, Value
 from modelyard.graphs.precision import Target
 from modelyard.graphs.rotary import Rotary
@@ -66,27 +66,56 @@ class FullAttention:
         return graph.op("Expand", mask, graph.op("Shape", batch.distances, dtype=np.int64))
 
 
+class DenseAttention:
+    """An encoder's self-attention over rows without padding, which needs no mask and so gets the flash kernel."""
+
+    def __init__(self, batch: FrameBatch) -> None:
+        self._batch = batch
+
+    def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, bias: Value | None) -> Value:
+        return self._batch.pack(_multi_head(*map(self._batch.pad, qkv), heads=heads, name=name, bias=bias))
+
+
 class CrossAttention:
-    """A decoder's attention to its encoder. Each layer's keys and values are inputs, computed once for a sequence."""
+    """A decoder's attention to its encoder. Each layer's keys and values are inputs, computed once for a source.
+
+    The queries of all the rows that share a source, as beams do, read it together.
+    """
 
     def __init__(self, batch: DecoderBatch) -> None:
         self._batch = batch
         self._layers = 0
 
+    def __call__(self, queries: Value, heads: Heads, name: str, length: int | None) -> Value:
+        graph = self._batch.graph
+        shape: Shape = ["sources", heads.count, length or "source_length", heads.size]
+        memory = [graph.input(f"cross.{self._layers}.{kind}", queries.dtype, shape) for kind in ("key", "value")]
+        self._layers += 1
+        token_at_place, place_of_token = self._by_source
+        grouped = graph.op("Gather", queries, token_at_place)
+        result = _multi_head(grouped, *memory, heads=heads, name=name, mask=None if length else self._mask)
+        return graph.op("Gather", graph.op("Flatten", result, axis=2), place_of_token, width=result.width)
+
     @functools.cached_property
     def _mask(self) -> Value:
-        return self._batch.graph.input("cross_mask", np.int32, ["batch", "source"])
+        return self._batch.graph.input("cross_mask", np.int32, ["sources", "source_length"])
 
-    def __call__(self, queries: Value, heads: Heads, name: str) -> Value:
-        batch = self._batch
-        shape: Shape = ["batch", heads.count, "source", heads.size]
-        memory = [batch.graph.input(f"cross.{self._layers}.{kind}", queries.dtype, shape) for kind in ("key", "value")]
-        self._layers += 1
-        return batch.pack(_multi_head(batch.pad(queries), *memory, heads=heads, name=name, mask=self._mask))
+    @functools.cached_property
+    def _by_source(self) -> tuple[Value, Value]:
+        """The tokens of each source, [sources, most tokens], and each token's place among those."""
+        graph = self._batch.graph
+        source = self._batch.per_token(graph.input("source_indices", np.int32, ["batch"]))
+        sources = graph.op("Range", graph.ints(0), graph.op("ReduceMax", source, keepdims=0) + 1, graph.ints(1))
+        owns = graph.op("Equal", graph.op("Unsqueeze", sources, graph.ints([1])), source, dtype=bool).cast(np.int64)
+        counts = graph.op("CumSum", owns, graph.ints(1))
+        most = graph.op("Reshape", graph.op("ReduceMax", counts), graph.ints([1]))
+        token_at_place = graph.further_output(graph.op("TopK", owns, most))  # of equal values, the first comes first
+        rank = graph.op("ReduceSum", counts * owns, graph.ints([0]), keepdims=0) + -1
+        return token_at_place, graph.op("Mul", source, most) + rank
 
 
-def _multi_head(*qkv: Value, heads: Heads, name: str, mask: Value, bias: Value | None = None) -> Value:
-    return mask.graph.op(
+def _multi_head(*qkv: Value, heads: Heads, name: str, mask: Value | None = None, bias: Value | None = None) -> Value:
+    return qkv[0].graph.op(
         "com.microsoft:MultiHeadAttention",
         *qkv,
         None,

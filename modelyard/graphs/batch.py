@@ -39,8 +39,7 @@ class Batch:
 
     @functools.cached_property
     def positions(self) -> Value:
-        shape = self.graph.op("Shape", self._input_ids, dtype=np.int64)
-        return self._pack_scalars(self.graph.op("Expand", self.offsets, shape))
+        return self._spread(self.offsets)
 
     def pad(self, x: Value) -> Value:
         """Padding gets a copy of some real token, which attention then masks."""
@@ -64,6 +63,11 @@ class Batch:
         graph = self.graph
         counts = graph.op("CumSum", self._flat(self.real.cast(np.int64)), graph.ints(0))
         return graph.op("Reshape", counts + -1, graph.op("Shape", self.real, dtype=np.int64))
+
+    def _spread(self, x: Value) -> Value:
+        """A value for each token, from one that broadcasts to [rows, columns]."""
+        shape = self.graph.op("Shape", self._input_ids, dtype=np.int64)
+        return self._pack_scalars(self.graph.op("Expand", x, shape))
 
     def _pack_scalars(self, x: Value) -> Value:
         return self.graph.op("Gather", self._flat(x), self._place_of_token)
@@ -90,6 +94,20 @@ class EncoderBatch(Batch):
         self.graph.output(name, self.pad(x) * mask, ["batch", "length", x.width or "width"])
 
 
+class FrameBatch(Batch):
+    """Rows that all have `length` frames, so that there is no padding and packing moves nothing."""
+
+    def __init__(self, graph: Graph, length: int) -> None:
+        self.graph = graph
+        self._length = length
+
+    def pad(self, x: Value) -> Value:
+        return self.graph.op("Reshape", x, self.graph.ints([-1, self._length, x.width or 0]), width=x.width)
+
+    def pack(self, x: Value) -> Value:
+        return self.graph.op("Flatten", x, axis=2, width=x.width)
+
+
 class DecoderBatch(Batch):
     """Rows that each add some tokens to their own cache. docs/export.md gives the signature."""
 
@@ -106,6 +124,9 @@ class DecoderBatch(Batch):
         self.real = graph.op("Less", self.columns, self._column(new), dtype=bool)
         late = graph.op("GreaterOrEqual", self.columns, self._column(graph.op("Sub", new, wanted)), dtype=bool)
         self.wanted = graph.op("And", self.real, late)
+
+    def per_token(self, per_row: Value) -> Value:
+        return self._spread(self._column(per_row))
 
     def _column(self, per_row: Value) -> Value:
         return self.graph.op("Unsqueeze", per_row.cast(np.int64), self.graph.ints([1]))

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.graphs.attention import CachedAttention, CrossAttention, FullAttention, Heads
-from modelyard.graphs.batch import DecoderBatch, EncoderBatch
+from modelyard.graphs.attention import CachedAttention, CrossAttention, DenseAttention, FullAttention, Heads
+from modelyard.graphs.batch import DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Array, Value
 from modelyard.graphs.precision import BLOCK_SIZES, Role, Target, quantize
 from modelyard.graphs.rotary import Rotary
@@ -42,13 +42,19 @@ class Builder:
     the precision and the device; an architecture only marks a part's `Role`.
     """
 
-    def __init__(self, batch: EncoderBatch | DecoderBatch, weights: Mapping[str, Array], target: Target) -> None:
+    def __init__(
+        self, batch: EncoderBatch | FrameBatch | DecoderBatch, weights: Mapping[str, Array], target: Target
+    ) -> None:
         self._batch = batch
         self._graph = batch.graph
         self._weights = weights
         self._target = target
         self._self_attention = (
-            CachedAttention(batch) if isinstance(batch, DecoderBatch) else FullAttention(batch, target)
+            CachedAttention(batch)
+            if isinstance(batch, DecoderBatch)
+            else DenseAttention(batch)
+            if isinstance(batch, FrameBatch)
+            else FullAttention(batch, target)
         )
         self._cross_attention = CrossAttention(batch) if isinstance(batch, DecoderBatch) else None
         self._path = ""
@@ -171,11 +177,14 @@ class Builder:
         apart = qkv if len(qkv) > 1 else self.split(qkv[0], heads.widths)
         return self._self_attention(apart, heads, self._path, bias)
 
-    def cross_attention(self, queries: Value, *, heads: Heads) -> Value:
-        """Attend to the encoder. The n-th call reads the n-th pair of keys and values that `memory` returned."""
+    def cross_attention(self, queries: Value, *, heads: Heads, length: int | None = None) -> Value:
+        """Attend to the encoder. The n-th call reads the n-th pair of keys and values that `memory` returned.
+
+        If every source has the same `length`, no mask is needed.
+        """
         assert self._cross_attention, "only a decoder attends to an encoder"
         self._check_widths([queries], heads.widths[:1])
-        return self._cross_attention(queries, heads, self._path)
+        return self._cross_attention(queries, heads, self._path, length)
 
     def distance_bias(self, table: Array) -> Value:
         """A `bias` for attention, from a [2 * reach + 1, heads] table for keys at -reach to +reach from the query."""

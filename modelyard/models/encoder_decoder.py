@@ -1,7 +1,10 @@
 """The base of models whose decoder attends to an encoded text."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
+
+import numpy as np
 
 from modelyard.errors import ModelError
 from modelyard.graphs import Builder, Role, Value
@@ -10,8 +13,11 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.precision import Target
 from modelyard.models.cross_decoder import CrossDecoder
 from modelyard.models.generating import GeneratingModel, output_logits
+from modelyard.models.graph_encoder import run_encoder
 from modelyard.models.graph_model import ExportOptions, GraphRecipe
 from modelyard.models.weights import Weights
+from modelyard.runtime.buffers import Buffer
+from modelyard.runtime.session import Session
 
 
 class EncoderDecoderModel(GeneratingModel):
@@ -57,4 +63,12 @@ class EncoderDecoderModel(GeneratingModel):
         return {"encoder": encoder, "decoder": decoder}
 
     def _new_decoder(self) -> CrossDecoder:
-        return CrossDecoder(self.sessions["decoder"], self.sessions["encoder"])
+        return CrossDecoder(self.sessions["decoder"], functools.partial(_fill, self.sessions["encoder"]))
+
+
+def _fill(encoder: Session, cross: Buffer, sources: Mapping[int, Sequence[int]]) -> None:
+    tensors, _, heads, capacity, head_size = cross.shape
+    for row, states in zip(sources, run_encoder(encoder, list(sources.values())), strict=True):
+        padded = np.zeros((tensors, heads, capacity, head_size), states.dtype)
+        padded[:, :, : len(states)] = states.reshape(len(states), tensors, heads, head_size).transpose(1, 2, 0, 3)
+        cross.write_row(row, padded)

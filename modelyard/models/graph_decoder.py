@@ -20,6 +20,7 @@ class Row:
     """A sequence's place in the cache."""
 
     index: int
+    context: Any
     length: int = 0
 
 
@@ -43,10 +44,10 @@ class GraphDecoder:
         self._bound_rows = 0
 
     def open(self, contexts: Sequence[Any]) -> list[Row]:
-        return [self._new_row() for _ in contexts]
+        return [self._new_row(context) for context in contexts]
 
     def fork(self, slot: Row) -> Row:
-        row = self._new_row()
+        row = self._new_row(slot.context)
         self._reserve(slot.length)
         self._copy(slot, row.index)
         row.length = slot.length
@@ -73,10 +74,11 @@ class GraphDecoder:
             row.length += len(tokens)
 
         logits = np.empty((wanted.sum(), self._vocabulary_size), np.float32)
+        further = self._further_feeds()
         binding = self._bound()
         binding.output("logits", View.of(logits))
         lengths = {"past_lengths": past, "input_lengths": new, "logit_counts": wanted}
-        binding.run({"input_ids": input_ids, **lengths, **self._further_feeds()})
+        binding.run({"input_ids": input_ids, **lengths, **further})
 
         ends = wanted.cumsum().tolist()
         order = [ends[row.index] - back for row, _, count in feeds for back in range(count, 0, -1)]
@@ -85,10 +87,10 @@ class GraphDecoder:
     def _further_feeds(self) -> dict[str, Array]:
         return {}
 
-    def _new_row(self) -> Row:
+    def _new_row(self, context: Any) -> Row:
         if None not in self._rows:
             self._rows.append(None)
-        row = Row(self._rows.index(None))
+        row = Row(self._rows.index(None), context)
         self._rows[row.index] = row
         return row
 

@@ -17,7 +17,11 @@ _SETTINGS = (
 )
 
 # Families of tokenizers whose rules are known here, by class and by the model types that default to them.
-_FAMILIES = {"T5Tokenizer": "t5", "MT5Tokenizer": "t5", "mt5": "t5", "BertTokenizer": "bert", "GPT2Tokenizer": "gpt2"}
+_FAMILIES = {
+    **dict.fromkeys(["T5Tokenizer", "MT5Tokenizer", "mt5"], "t5"),
+    **dict.fromkeys(["GPT2Tokenizer", "WhisperTokenizer", "whisper"], "gpt2"),
+    "BertTokenizer": "bert",
+}
 
 
 def _family(folder: Path, config: Mapping[str, Any]) -> str | None:

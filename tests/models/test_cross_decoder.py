@@ -68,7 +68,7 @@ def test_cross_keys_and_values_are_computed_once_for_each_request(pipe, monkeypa
     assert sum(name.startswith("cross.") for name in pipe.model.sessions["decoder"].inputs) == 4
 
 
-def test_an_idle_model_keeps_no_cross_cache(pipe, monkeypatch):
+def test_an_idle_model_keeps_no_large_cross_cache(pipe, monkeypatch):
     buffers = weakref.WeakSet()
 
     def allocate(*arguments):
@@ -76,6 +76,8 @@ def test_an_idle_model_keeps_no_cross_cache(pipe, monkeypatch):
         return buffer
 
     monkeypatch.setattr(cross_decoder, "allocate", allocate)
+    monkeypatch.setattr(cross_decoder, "KEPT_PLACES", 8)
+    pipe.model.engine._decoder.reset()
     stream = pipe.stream_generate("Hello", min_new_tokens=40, max_new_tokens=40)
     next(stream)
     assert len(buffers) == 1

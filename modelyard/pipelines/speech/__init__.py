@@ -1,0 +1,1 @@
+"""How a recording becomes a transcript: window by window, on the generation engine."""
