@@ -16,7 +16,7 @@ Report = Callable[[float, float | None], None]
 
 
 @contextmanager
-def progress(unit: str, total: float | None = None, done: float = 0) -> Iterator[Report]:
+def progress(unit: str, total: float | None = None, done: int = 0) -> Iterator[Report]:
     """Yield a function that takes how many units are done, and how many there are if that is known."""
     if sys.stderr.isatty():
         columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -13,8 +13,9 @@ from modelyard.cli.console import Status, emit, note, to_json
 from modelyard.cli.formats import Format
 from modelyard.cli.progress import progress
 from modelyard.cli.sources import Source
-from modelyard.cli.targets import plan_targets, write_whole
+from modelyard.cli.targets import plan_targets
 from modelyard.errors import InputError, ModelyardError, StorageError
+from modelyard.files import staged_file
 from modelyard.tasks import OutputKeys
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ def write_results(
         elif not overwrite and os.path.lexists(targets[source]):  # it appeared in the meantime
             kept.add(source)
         else:
-            write_whole(targets[source], form.render(source.name, outcome))
+            with staged_file(targets[source]) as staging:  # so a file that exists is one that is done
+                staging.write_bytes(form.render(source.name, outcome).encode(errors="replace"))
             written += 1
     if kept:
         first = min(targets[source] for source in kept)

@@ -39,7 +39,7 @@ def find_sources(arguments: Iterable[str], suffixes: Collection[str]) -> list[So
     found: dict[str | None, Source] = {}
     for argument in arguments or [STDIN]:
         for source in _expand(argument, suffixes):
-            found.setdefault(source.path and os.path.abspath(source.path), source)  # noqa: PTH100  (it drops "..")
+            found.setdefault(os.path.abspath(source.path) if source.path else None, source)  # noqa: PTH100
     return list(found.values())
 
 

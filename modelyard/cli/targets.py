@@ -1,11 +1,9 @@
-"""Which file each input's result goes to, and writing it so that nothing is lost."""
+"""Which file each input's result goes to."""
 
 import os
 import tempfile
-import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import typer
@@ -13,7 +11,6 @@ import typer
 from modelyard.cli.formats import Format
 from modelyard.cli.sources import Source
 from modelyard.errors import StorageError
-from modelyard.files import STAGING_SUFFIX
 
 
 def format_named_by(output: Path | None) -> Format | None:
@@ -42,25 +39,12 @@ def plan_targets(sources: Sequence[Source], output: Path, form: Format) -> dict[
         if (earlier := uses.setdefault(_key(target), use)) is not use:
             raise _refusal(f"{target} would be both {earlier} and {use}. Rename one, or run them apart.")
     for folder in {target.parent for target in targets.values()}:
-        with _plain_errors(folder):  # now, and not after the first hour of work
+        try:  # now, and not after the first hour of work
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise StorageError(f"Cannot write {folder}: {error.strerror}.") from error
     return targets
-
-
-def write_whole(target: Path, text: str) -> None:
-    """The file appears complete or not at all, so one that exists is one that is done."""
-    staging = target.with_name(f".{uuid.uuid4().hex}{STAGING_SUFFIX}")
-    try:
-        with _plain_errors(target):
-            with staging.open("xb") as file:
-                file.write(text.encode(errors="replace"))
-                file.flush()
-                os.fsync(file.fileno())
-            staging.replace(target)
-    finally:
-        with suppress(OSError):
-            staging.unlink()
 
 
 def _stems(sources: Sequence[Source]) -> Iterator[tuple[Source, Path]]:
@@ -76,11 +60,3 @@ def _key(path: Path) -> str:
 
 def _refusal(message: str) -> typer.BadParameter:
     return typer.BadParameter(message, param_hint="--output")
-
-
-@contextmanager
-def _plain_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
