@@ -6,7 +6,7 @@ from tests.generation.helpers import edit_json, streamed
 
 SUB_TASKS = {
     "summarization": {"prefix": "one after another: ", "min_length": 5, "max_length": 9, "num_beams": 4},
-    "translation": {"prefix": "Hello: ", "max_length": 4},
+    "translation_en_to_de": {"prefix": "Hello: ", "max_length": 4},
 }
 
 
@@ -49,17 +49,29 @@ def test_a_stream_adds_up_to_the_whole(pipe, options):
     assert "".join(streamed(pipe, TEXTS[1], max_new_tokens=40, suppress_tokens=range(90, 256), **options))
 
 
-def test_a_sub_task_brings_its_prefix_and_lengths_but_not_its_beams(pipe):
-    result = pipe("fox", sub_task="summarization")
+def test_a_sub_task_brings_its_prefix_and_its_options(pipe):
+    searched = pipe("fox", sub_task="summarization", num_return_sequences=4)
+    assert searched == pipe("one after another: fox", min_length=5, max_length=9, num_beams=4, num_return_sequences=4)
+    result = pipe("fox", sub_task="summarization", num_beams=1)
     assert result == pipe("one after another: fox", max_length=9)
     assert (len(result["token_ids"]), result["finish_reason"]) == (8, "length")
-    ending_at_once = {"eos_token_id": result["token_ids"][0]}
+    ending_at_once = {"eos_token_id": result["token_ids"][0], "num_beams": 1}
     assert len(pipe("fox", sub_task="summarization", **ending_at_once)["token_ids"]) >= 4
     assert pipe("fox", sub_task="summarization", min_length=0, **ending_at_once)["token_ids"] == []
 
 
+def test_a_checkpoints_beams_stream_as_one_chunk_and_a_callers_are_refused(pipe):
+    assert len(streamed(pipe, "fox", sub_task="summarization")) == 1
+    with pytest.raises(ConfigError, match="no beams"):
+        pipe.stream_generate("fox", num_beams=4)
+
+
+def test_modelscopes_pipeline_names_choose_a_sub_task(checkpoint, pipe):
+    assert load(TEXT2TEXT, checkpoint[0], type="translation_en_to_de")("fox") == pipe("Hello: fox", max_length=4)
+
+
 def test_the_users_choices_win_over_a_sub_task(checkpoint, pipe):
-    translating = load(TEXT2TEXT, checkpoint[0], sub_task="translation")
+    translating = load(TEXT2TEXT, checkpoint[0], sub_task="translation_en_to_de")
     assert translating("fox") == pipe("Hello: fox", max_length=4)
     assert translating("fox", max_new_tokens=6) == pipe("Hello: fox", max_new_tokens=6)
     assert translating("fox", sub_task="summarization") == pipe("fox", sub_task="summarization")
