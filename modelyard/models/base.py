@@ -1,17 +1,17 @@
 """The base of every model."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar, copy_context
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models.lookup import Source, open_source
 from modelyard.registry import MODELS, build_from_cfg
-from modelyard.registry.arguments import from_folder, offered
+from modelyard.registry.arguments import from_folder, named_parameters, offered
 from modelyard.runtime.devices import choose_device
 from modelyard.tasks import canonical
 
@@ -27,6 +27,9 @@ class Model:
     """
 
     device = "cpu"
+
+    backend: ClassVar[str] = "onnx"
+    """The one value that the `backend` option may have, unless the constructor names that option itself."""
 
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         self.model_dir = str(model_dir)
@@ -78,6 +81,13 @@ class Model:
     def forward(self, *inputs: Any, **options: Any) -> Any:
         raise ModelError(f"{type(self).__name__} has no forward method. Run it through a pipeline.")
 
+    def prepare(self) -> None:
+        """Get ready to run. It is called once the constructor is done, and again by each pipeline."""
+
+    def run_hook(self, hook: Callable[..., Any], inputs: Any, /, **options: Any) -> Any:
+        """Call a pipeline's `forward` or `stream`. A model that works on other things than arrays converts here."""
+        return hook(inputs, **options)
+
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
         """Write ONNX graphs, and the files that go with them. Returns the device and precision that they are for."""
         raise ModelError(f"{type(self).__name__} has no ONNX graph to export. Use save_pretrained.")
@@ -91,6 +101,8 @@ def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     repository = source.repository
     known = () if cls.__init__ is Model.__init__ else LoadOptions.model_fields
     options = {**from_folder(cls, source.folder_config.model, known), **source.options}
+    if options.get("backend") not in (None, cls.backend) and "backend" not in named_parameters(cls):
+        raise ConfigError(f"{cls.__name__} cannot run on backend={options['backend']!r}. Leave that option out.")
     repository.fetch(cls.files(repository))
     arguments = {**options, "type": cls, "model_dir": str(repository.folder)}
     context = copy_context()
@@ -100,6 +112,7 @@ def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     named = str(source.folder_config.model.get("type"))
     if any(group.get(named) is cls for group in MODELS.modules.values()):
         model.config.setdefault("type", named)  # saving writes this config over the file that named the class
+    model.prepare()
     return model
 
 

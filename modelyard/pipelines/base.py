@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from typing import Any, ClassVar, Self
 
 from modelyard.config import Options, preprocessor_steps
-from modelyard.errors import InputError, PipelineError
+from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.pipelines import calls, collation, saving
@@ -51,6 +51,8 @@ class Pipeline:
             model = Model.from_pretrained(model, task=self.model_task or self.task, device=device)
         self.model = model
         self.device = _device_of(model, device)
+        if isinstance(model, Model):
+            model.prepare()
         self._repository: Repository | None = getattr(model, "repository", None)
         if isinstance(model, str | os.PathLike) and os.path.isdir(model):  # noqa: PTH112
             self._repository = LocalFolder(model)
@@ -62,6 +64,7 @@ class Pipeline:
             self.preprocessor = build_preprocessor([*built, {"type": default}], self.task, self._repository)
 
         self._closed = False
+        self._inner: list[Pipeline] = []
         self._defaults = options
         self._default_call: Call | None = None
         section = model.config if isinstance(model, Model) else model
@@ -93,6 +96,16 @@ class Pipeline:
         """ModelScope's alternative to `Options`: return the keywords of preprocess, forward and postprocess."""
         raise NotImplementedError
 
+    def inner_pipeline(self, task: str, **options: Any) -> "Pipeline":
+        """Another task's pipeline on this one's model, for the hooks to call. It is saved and exported with this one.
+
+        Set `model_task` to that task, and call this in the constructor. `options` become the defaults of its calls.
+        """
+        if not isinstance(self.model, Model):
+            raise ConfigError(f"{self.task} needs a model: name one that serves {task}.")
+        self._inner.append(_from_builder("build_pipeline")(task, self.model, **options))
+        return self._inner[-1]
+
     # Calls
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
@@ -114,7 +127,7 @@ class Pipeline:
             raise InputError("stream_generate takes one input. Call the pipeline itself with many.")
         item = self.preprocess(inputs, **call.preprocess)
         if self._overrides("stream"):
-            return self._chunks(self.stream(item, **call.stream), call)
+            return self._chunks(self._on_device(self.stream, item, call.stream), call)
         return self._chunks(map(unwrap, self._forward_all([item], call)), call)
 
     async def acall(self, inputs: Any, **options: Any) -> Any:
@@ -141,12 +154,12 @@ class Pipeline:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the source weights, the tokenizer and `configuration.json`: a folder that opens on any device."""
         self._check_open()
-        saving.save(folder, self._config, self.model, self._repository, steps_of(self.preprocessor))
+        saving.save(folder, self._config, self.model, self._repository, self._all_steps())
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Write ONNX graphs for this device and precision, in a folder that opens without building anything."""
         self._check_open()
-        saving.export(folder, self._config, self.model, steps_of(self.preprocessor), options)
+        saving.export(folder, self._config, self.model, self._all_steps(), options)
 
     def close(self) -> None:
         """Free the model, unless it was handed in as an object and so may be shared."""
@@ -162,8 +175,7 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         parts = [self, self.model, *steps_of(self.preprocessor)]
-        rebuild = pkgutil.resolve_name("modelyard.pipelines.builder:rebuild")  # that module imports this one
-        return rebuild, (self.config, sorted({type(part).__module__ for part in parts}))
+        return _from_builder("rebuild"), (self.config, sorted({type(part).__module__ for part in parts}))
 
     def __repr__(self) -> str:
         source = self._config.get("model", {}).get("source")
@@ -183,6 +195,9 @@ class Pipeline:
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Options that the checkpoint sets, below all of the user's."""
         return {}
+
+    def _all_steps(self) -> list[Any]:
+        return [*steps_of(self.preprocessor), *(step for inner in self._inner for step in inner._all_steps())]
 
     def _check_open(self) -> None:
         if self._closed:
@@ -236,10 +251,14 @@ class Pipeline:
 
     def _forward_one(self, item: Any, options: Keywords) -> Any:
         collates = self.batch_size or self._overrides("collate")
-        return self._forward_batch([item], options)[0] if collates else self.forward(item, **options)
+        return self._forward_batch([item], options)[0] if collates else self._on_device(self.forward, item, options)
 
     def _forward_batch(self, items: list[Any], options: Keywords) -> list[Any]:
-        return collation.split(self.forward(self.collate(items), **options), len(items))
+        return collation.split(self._on_device(self.forward, self.collate(items), options), len(items))
+
+    def _on_device(self, hook: Callable[..., Any], inputs: Any, options: Keywords) -> Any:
+        model = self.model
+        return model.run_hook(hook, inputs, **options) if isinstance(model, Model) else hook(inputs, **options)
 
     def _chunks(self, stream: Iterable[Any], call: Call) -> Generator[Any, None, None]:
         chunk = None
@@ -260,6 +279,10 @@ class Pipeline:
             raise PipelineError(
                 f"A {self.task} result must have {', '.join(missing)}; {type(self).__name__}'s has not."
             )
+
+
+def _from_builder(name: str) -> Any:
+    return pkgutil.resolve_name(f"modelyard.pipelines.builder:{name}")  # that module imports this one
 
 
 def _registered_as(cls: type) -> tuple[str | None, str | type]:

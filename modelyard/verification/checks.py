@@ -11,8 +11,9 @@ from modelyard.config import FolderConfig
 from modelyard.errors import ConfigError, ModelError
 from modelyard.graphs.graph import Array
 from modelyard.hub import open_repository
-from modelyard.models import EncoderDecoderModel, EncoderModel, GraphModel
+from modelyard.models import EncoderDecoderModel, EncoderModel, Model
 from modelyard.models.generating import GeneratingModel
+from modelyard.models.pytorch.architectures import TransformersEncoder, TransformersGenerator, TransformersSeq2Seq
 from modelyard.pipelines import Pipeline
 from modelyard.pipelines.sentence_embedding import SentenceEmbeddingPipeline
 from modelyard.preprocessors import TextPreprocessor
@@ -31,6 +32,10 @@ TEXTS = (
 RANDOM_LENGTHS = (1, 7, 33, 140)  # the last is past the distances that T5 tells apart
 _SENTENCE_OPTIONS = ("prompt", "prompt_name", "truncate_dim", "normalize_embeddings")
 
+Encoder = EncoderModel | TransformersEncoder
+Generator = GeneratingModel | TransformersGenerator
+Seq2Seq = EncoderDecoderModel | TransformersSeq2Seq
+
 
 def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, texts: Sequence[str] = TEXTS) -> Report:
     """Compare a pipeline with transformers, and raise `VerificationError` if it differs by more than its precision may.
@@ -38,20 +43,20 @@ def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, t
     `reference` names the source model. It is needed only for an export whose source was a local folder.
     """
     model, steps = pipe.model, steps_of(pipe.preprocessor)
-    if not isinstance(model, GeneratingModel | EncoderModel) or not (steps and isinstance(steps[-1], TextPreprocessor)):
+    if not isinstance(model, Generator | Encoder) or not (steps and isinstance(steps[-1], TextPreprocessor)):
         raise ConfigError(f"{pipe.task} has no reference to be verified against.")
     if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise ConfigError("texts is a list of one or more texts, none of them blank.")
     pipe._check_open()
     folder = _source_folder(model, steps[-1], reference)
     theirs = Reference(folder)
-    floats_only = isinstance(model, EncoderModel) and model.device == "cpu" and model.precision != "fp16"
+    floats_only = isinstance(model, Encoder) and model.device == "cpu" and model.precision != "fp16"
     tolerance = TOLERANCES["fp32" if floats_only else model.precision]
 
     real = [steps[-1].encode(text) for text in texts]
     checks = [Check("token ids", real == theirs.token_ids(texts))]
     random = np.random.default_rng(0)
-    limit = model.max_input_tokens if isinstance(model, EncoderModel) else model.max_positions
+    limit = model.max_input_tokens if isinstance(model, Encoder) else model.max_positions
     batches = {
         "random padded batch": [
             random.integers(model.vocabulary_size, size=n).tolist()[:limit] for n in RANDOM_LENGTHS
@@ -69,20 +74,18 @@ def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, t
 
 
 def _compare_graphs(
-    model: GeneratingModel | EncoderModel, theirs: Reference, batches: dict[str, list[list[int]]], tolerance: Tolerance
+    model: Generator | Encoder, theirs: Reference, batches: dict[str, list[list[int]]], tolerance: Tolerance
 ) -> Iterator[Check]:
-    if isinstance(model, EncoderModel):
-        encoder = theirs.load("AutoModelForTextEncoding")
+    if isinstance(model, Encoder):
+        encoder = theirs.load(TransformersEncoder.auto_class(model.checkpoint_config) or "AutoModel")
         for name, rows in batches.items():
             yield _check(name, partial(model, rows), theirs.hidden_states(encoder, rows), tolerance)
         return
 
-    generator = theirs.load(
-        "AutoModelForSeq2SeqLM" if isinstance(model, EncoderDecoderModel) else "AutoModelForCausalLM"
-    )
+    generator = theirs.load("AutoModelForSeq2SeqLM" if isinstance(model, Seq2Seq) else "AutoModelForCausalLM")
     for name, rows in batches.items():
         sources: Rows | None = None
-        if isinstance(model, EncoderDecoderModel):
+        if isinstance(model, Seq2Seq):
             sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
         ours = partial(model.batch_logits, rows, sources or [None] * len(rows))
         yield _check(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
@@ -106,7 +109,7 @@ def _check(
         return Check(name, passed=False, problem=str(error))
 
 
-def _source_folder(model: GraphModel, text: TextPreprocessor, named: str | os.PathLike[str] | None) -> Path:
+def _source_folder(model: Model, text: TextPreprocessor, named: str | os.PathLike[str] | None) -> Path:
     export = FolderConfig.read(Path(model.model_dir)).export
     if named is not None:
         repository = open_repository(named)

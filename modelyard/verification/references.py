@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from modelyard.errors import ModelError, require
+from modelyard.errors import require
 from modelyard.graphs.graph import Array
+from modelyard.models.pytorch.library import blamed, import_transformers, load_pretrained, quiet
+from modelyard.models.pytorch.placement import import_torch
 
 Rows = Sequence[Sequence[int]]
 
 
 class Reference:
     def __init__(self, folder: Path) -> None:
-        self._torch = require("torch", extra="torch", purpose="Verifying")
-        self._transformers = require("transformers", extra="torch", purpose="Verifying")
+        self._transformers, self._torch = import_transformers("Verifying"), import_torch()
         self._folder = str(folder)
 
     def load(self, auto_class: str) -> Any:
         with self._blamed():
-            auto = getattr(self._transformers, auto_class)
-            return auto.from_pretrained(self._folder, dtype=self._torch.float32, trust_remote_code=False).eval()
+            return load_pretrained(auto_class, Path(self._folder), "float32")[0]
 
     def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
         with self._blamed():
@@ -28,6 +28,7 @@ class Reference:
             return [tokenizer(text)["input_ids"] for text in texts]
 
     def hidden_states(self, model: Any, rows: Rows) -> list[Array]:
+        model = model.get_encoder() if model.config.is_encoder_decoder else model
         return self._run(model, rows, "last_hidden_state", self._padded(rows))
 
     def logits(self, model: Any, rows: Rows, sources: Rows | None) -> list[Array]:
@@ -53,13 +54,5 @@ class Reference:
 
     @contextlib.contextmanager
     def _blamed(self) -> Iterator[None]:
-        """Name the reference in its errors, and silence its notes, such as on the weights that an encoder leaves."""
-        logging = self._transformers.logging
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()
-        try:
+        with blamed(f"The reference failed on {self._folder}"), quiet():
             yield
-        except Exception as error:
-            raise ModelError(f"The reference failed on {self._folder}: {error}") from error
-        finally:
-            logging.set_verbosity(verbosity)
