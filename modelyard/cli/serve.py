@@ -1,6 +1,8 @@
 """`modelyard serve`."""
 
+import ctypes
 import logging
+import platform
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -8,6 +10,8 @@ import typer
 
 from modelyard.cli.arguments import ModelName, Settings, open_pipeline
 from modelyard.cli.console import note
+
+_M_ARENA_MAX = -8  # from malloc.h
 
 
 def serve(
@@ -34,6 +38,7 @@ def serve(
     from modelyard.server.listening import Server, listen, url_of
 
     chosen = check(Limits, dict(limit.partition("=")[::2] for limit in limits or []), origin="--limit")
+    _share_heaps()
     with ExitStack() as stack:
         listener = stack.enter_context(listen(host, port, allow_no_key=allow_no_key))  # before the slow part
         pipes = [stack.enter_context(open_pipeline(target, model, settings)) for target in targets]
@@ -46,3 +51,9 @@ def serve(
             note(f"Model {name} ({served.pipe.task}, on {served.pipe.device})")
         note(f"Serving at {url_of(listener)}/v1, with its reference at {url_of(listener)}/docs")
         server.run([listener])
+
+
+def _share_heaps() -> None:
+    """glibc gives each thread a heap of its own, and every request's thread would leave a step's arrays in one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)

@@ -79,14 +79,14 @@ def parse(body: bytes) -> Any:
 
 
 def levels(value: Any) -> Iterator[list[Any]]:
-    """The value, then the keys and values directly within it, and so on down."""
+    """The value, then the values directly within it, and so on down."""
     level = [value]
     while level:
         yield level
         above, level = level, []
         for each in above:
             if isinstance(each, dict):
-                level += [*each, *each.values()]
+                level += each.values()
             elif isinstance(each, list):
                 level += each
 

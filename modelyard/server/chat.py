@@ -9,7 +9,7 @@ from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router, strings
 from modelyard.server.errors import ApiError
 from modelyard.server.events import ALSO_STREAMS, EventStream
-from modelyard.server.generating import Choices, FinishReason, Generation, Usage
+from modelyard.server.generating import Answer, Choices, FinishReason, Generation
 from modelyard.server.served import TheService
 from modelyard.tasks import Tasks
 
@@ -87,13 +87,9 @@ class ChatChoice(BaseModel):
     logprobs: None = None
 
 
-class ChatCompletion(BaseModel):
-    id: str
+class ChatCompletion(Answer):
     object: Literal["chat.completion"] = "chat.completion"
-    created: int
-    model: str
     choices: list[ChatChoice]
-    usage: Usage
 
 
 @router.post("/chat/completions", response_model=ChatCompletion, responses=ALSO_STREAMS)
@@ -112,6 +108,7 @@ async def create_chat_completion(request: ChatRequest, service: TheService) -> R
         **bounds.default_length(served, limits, to_the_end=True),
         **request.options(limits, "max_completion_tokens" if request.max_completion_tokens else "max_tokens"),
         **request.model_dump(include={"chat_template_kwargs"}, exclude_none=True),
+        **({"return_full_text": False} if served.defaults.get("return_full_text") else {}),
     }
 
     choices = Choices(served, request, [messages], options, "messages")
@@ -122,7 +119,7 @@ async def create_chat_completion(request: ChatRequest, service: TheService) -> R
         ChatChoice(index=index, message=Reply(content=result["text"]), finish_reason=result["finish_reason"])
         for index, result in enumerate(await choices.collect())
     ]
-    return json_response(ChatCompletion(**heading, choices=finished, usage=choices.usage))
+    return json_response(ChatCompletion(**heading, choices=finished, **choices.summary()))
 
 
 class _Deltas:

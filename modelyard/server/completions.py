@@ -9,7 +9,7 @@ from modelyard.server import bounds
 from modelyard.server.bodies import Texts, json_response, new_router
 from modelyard.server.errors import ApiError
 from modelyard.server.events import ALSO_STREAMS, EventStream
-from modelyard.server.generating import Choices, FinishReason, Generation, Usage
+from modelyard.server.generating import Answer, Choices, FinishReason, Generation
 from modelyard.server.served import TheService
 from modelyard.tasks import Tasks
 
@@ -30,13 +30,9 @@ class CompletionChoice(BaseModel):
     logprobs: None = None
 
 
-class Completion(BaseModel):
-    id: str
+class Completion(Answer):
     object: Literal["text_completion"] = "text_completion"
-    created: int
-    model: str
     choices: list[CompletionChoice]
-    usage: Usage
 
 
 @router.post("/completions", response_model=Completion, responses=ALSO_STREAMS)
@@ -59,7 +55,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
         CompletionChoice(index=index, text=result["text"], finish_reason=result["finish_reason"])
         for index, result in enumerate(await choices.collect())
     ]
-    return json_response(Completion(**heading, choices=finished, usage=choices.usage))
+    return json_response(Completion(**heading, choices=finished, **choices.summary()))
 
 
 def _piece(index: int, text: str, end: FinishReason | None) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from typing import Any, NoReturn
 from modelyard.errors import InputError
 from modelyard.pipelines import Pipeline
 from modelyard.preprocessors.base import steps_of
+from modelyard.tasks import SPECS
 
 _PATH_CHARACTERS = 4096
 _ADDRESS = re.compile(
@@ -32,6 +34,7 @@ _ADDRESS = re.compile(
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 _NETWORK = frozenset({"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"})
+_FILES = frozenset({"open", "os.listdir", "os.scandir"})
 _WAY_OUT = "A plugin that is safe with any input says so with `confined = False`."
 
 
@@ -51,15 +54,15 @@ _cell: contextvars.ContextVar[_Cell | None] = contextvars.ContextVar("cell", def
 
 
 class Confinement:
-    """For a pipeline that is made of built-in parts alone, it does nothing."""
+    """For a built-in task that is run by built-in parts alone, it does nothing."""
 
     def __init__(self, pipe: Pipeline) -> None:
         parts = [part if inspect.isroutine(part) else type(part) for part in (pipe, *steps_of(pipe.preprocessor))]
-        plugins = [part for part in parts if _is_plugin(part)]
-        self.applies = bool(plugins)
+        by_task = getattr(pipe, "confined", pipe.task not in SPECS)
+        self.applies = by_task or any(getattr(part, "confined", _is_plugin(part)) for part in parts)
         if self.applies:
             folder = getattr(pipe.model, "model_dir", pipe.model)
-            self._own = [*_installed(), *map(_code_of, plugins), *_files_in(folder)]
+            self._own = [*_installed(), *map(_code_of, [*parts, type(pipe.model)]), *_files_in(folder)]
             _install_hook()
 
     def screen(self, texts: Iterable[str]) -> None:
@@ -86,7 +89,7 @@ class Confinement:
 
 
 def _is_plugin(part: Any) -> bool:
-    return getattr(part, "confined", not str(getattr(part, "__module__", "")).startswith("modelyard."))
+    return not str(getattr(part, "__module__", "")).startswith("modelyard.")
 
 
 def _installed() -> list[Path]:
@@ -104,7 +107,8 @@ def _code_of(part: Any) -> Path:
 
 def _files_in(folder: Any) -> list[Path]:
     """One by one, since a hub's cache makes each a link to somewhere else."""
-    return [path.resolve() for path in Path(folder).rglob("*")] if isinstance(folder, str | os.PathLike) else []
+    paths = [Path(folder), *Path(folder).rglob("*")] if isinstance(folder, str | os.PathLike) else []
+    return [path.resolve() for path in paths]
 
 
 @functools.cache
@@ -118,15 +122,17 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event in _NETWORK:
         cell.refuse("use the network")
-    if event == "open" and not isinstance(arguments[0], int) and not _is_import():
-        path, flags = Path(os.fsdecode(arguments[0])).resolve(), arguments[2]
-        if path.is_dir():  # tempfile opens its files by way of their folder
-            return
-        if flags & (os.O_EXCL | os.O_TRUNC):  # a scratch file, which holds only what this request puts there
-            cell.readable.append(path)
-        elif not (flags & os.O_WRONLY or any(map(path.is_relative_to, cell.readable))):
-            cell.refuse("read a file")
+    if event not in _FILES or isinstance(arguments[0], int) or _is_importing():
+        return
+    path, flags = Path(os.fsdecode(arguments[0] or ".")).resolve(), arguments[2] if event == "open" else 0
+    if event == "open" and path.is_dir():  # tempfile opens its files by way of their folder
+        return
+    if flags & (os.O_EXCL | os.O_TRUNC):  # a scratch file, which holds only what this request puts there
+        cell.readable.append(path)
+    elif not (flags & os.O_WRONLY or any(map(path.is_relative_to, cell.readable))):
+        cell.refuse("read a file")
 
 
-def _is_import() -> bool:
-    return sys._getframe(2).f_code.co_filename.startswith(("<frozen importlib", "<frozen zipimport"))
+def _is_importing() -> bool:
+    """What a module reads as it loads does not depend on any request."""
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in traceback.walk_stack(None))

@@ -73,6 +73,14 @@ class Usage(BaseModel):
     total_tokens: int
 
 
+class Answer(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+    truncated: bool = Field(description="Whether the pipeline's config had a prompt cut. OpenAI has no such key.")
+
+
 class Choices:
     """The `n` continuations of each input. Each is a request of its own to the engine, so each can stream."""
 
@@ -97,6 +105,9 @@ class Choices:
         written = sum(usage["completion_tokens"] for usage in usages.values())
         return Usage(prompt_tokens=read, completion_tokens=written, total_tokens=read + written)
 
+    def summary(self) -> dict[str, Any]:
+        return {"usage": self.usage, "truncated": any(result.get("truncated") for result in self._results.values())}
+
     async def collect(self) -> list[Result]:
         with naming(self._param):
             async with aclosing(merged([self._served.call(*call) for call in self._calls])) as results:
@@ -113,8 +124,9 @@ class Choices:
             async with aclosing(merged([self._served.stream(*call) for call in self._calls])) as chunks:
                 async for index, chunk in chunks:
                     self._results[index] = chunk
+                    cut = {"truncated": True} if chunk.get("truncated") else {}
                     # A plugin with no stream of its own gives its whole result at once.
                     for choice in piece(index, chunk.get("delta", chunk["text"]), chunk.get("finish_reason")):
-                        yield {**heading, "choices": [{"index": index, "logprobs": None, **choice}]}
+                        yield {**heading, "choices": [{"index": index, "logprobs": None, **choice}], **cut}
         if with_usage:
             yield {**heading, "choices": [], "usage": self.usage}

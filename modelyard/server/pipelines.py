@@ -11,7 +11,7 @@ from modelyard.errors import ModelyardError
 from modelyard.generation import GenerationOptions
 from modelyard.pipelines.items import is_one_input
 from modelyard.server import bounds
-from modelyard.server.bodies import Parameters, json_response, levels, new_router, strings
+from modelyard.server.bodies import Parameters, json_response, new_router, strings
 from modelyard.server.errors import ApiError, explain, naming, over_limit
 from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.limits import Limits
@@ -79,9 +79,7 @@ def _count(options: dict[str, Any], key: str) -> int:
 
 
 def _for_speech(served: Served, inputs: Any, options: dict[str, Any], limits: Limits) -> dict[str, Any]:
-    items = [inputs] if is_one_input(inputs) else inputs
-    values = [list(item.values()) if isinstance(item, dict) else item for item in items]
-    if any(isinstance(each, str) for level in levels(values) for each in level):  # to the pipeline, it is a path
+    if strings(inputs):  # to the pipeline, a string is a path
         raise ApiError('Audio comes as {"base64": "..."}, or as {"array": [...], "sampling_rate": N}.', "input")
     if isinstance(ladder := options.get("temperature"), list) and len(ladder) > _MAX_TEMPERATURES:
         raise ApiError(f"'options.temperature' lists more than {_MAX_TEMPERATURES} retries.", "options.temperature")

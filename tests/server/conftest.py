@@ -42,3 +42,8 @@ def translator(tmp_path_factory):
 def server(writer, embedder, translator):
     with serving(writer, embedder, translator) as running:
         yield running
+
+
+def pytest_itemcollected(item):
+    """The client calls /v1/completions deprecated."""
+    item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"))

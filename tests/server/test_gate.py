@@ -83,7 +83,7 @@ def test_sizes_are_limited(writer):
             assert connection.recv(12) == b"HTTP/1.1 413"
         unannounced = running.http.post("/v1/completions", content=iter([b" " * 150] * 2), headers=JSON)
         assert "json_bytes" in refusal(unannounced, 413)["message"]
-        upload = running.http.post("/v1/audio/transcriptions", files={"file": bytes(1000)})
+        upload = running.http.post("/v1/audio/transcriptions", files={"file": bytes(30_000_000)})
         assert "upload_bytes" in refusal(upload, 413)["message"]
         assert "characters" in refusal(running.post("completions", **FOX | {"prompt": "a" * 51}))["message"]
         assert running.post("completions", **FOX | {"prompt": "a" * 50}).is_success

@@ -15,7 +15,7 @@ from modelyard.server.audio import TranscriptionRequest, TranslationRequest
 from modelyard.server.chat import ChatRequest
 from modelyard.server.completions import CompletionRequest
 from modelyard.server.embeddings import EmbeddingRequest
-from tests.server.harness import HELLO, events, refusal, serving
+from tests.server.harness import HELLO, events, named, refusal, serving
 
 WRITER = "tiny/writer"
 BODIES = {
@@ -46,6 +46,16 @@ def test_a_chat_with_no_length_may_pass_256_tokens(writer):
     with build_pipeline(model=writer.model) as pipe, serving(pipe, new_tokens=300) as running:
         [model] = running.openai.models.list()
         assert running.openai.chat.completions.create(model=model.id, messages=HELLO).usage.completion_tokens == 300
+
+
+def test_a_cut_prompt_is_reported_and_a_chat_never_echoes(tiny_llama):
+    pipe = named("cuts", "text-generation", tiny_llama, truncation=True, return_full_text=True, max_new_tokens=2)
+    with pipe, serving(pipe) as running:
+        assert running.post("completions", model="cuts", prompt="z" * 300).json()["truncated"]
+        assert events(running.post("completions", model="cuts", prompt="z" * 300, stream=True))[-1]["truncated"]
+        answer = running.openai.chat.completions.create(model="cuts", messages=HELLO)
+        assert answer.choices[0].message.content == pipe(HELLO, return_full_text=False)["text"]
+        assert not answer.truncated
 
 
 @pytest.mark.parametrize(

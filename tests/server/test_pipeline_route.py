@@ -1,13 +1,16 @@
 """/v1/pipelines/{name}, and what keeps plugins behind it from files, URLs and models."""
 
 import base64
+import importlib
 import socket
 import tempfile
 import urllib.request
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from onnx import parser
 
 from modelyard import Pipeline, build_pipeline
 from modelyard.registry import PIPELINES
@@ -118,6 +121,7 @@ def test_a_plugin_is_never_handed_a_path_or_a_url(secret, bystander):
 def test_a_plugin_cannot_be_steered_by_a_part_of_an_address(secret, bystander, tiny_llama):
     ways = {
         "secret": lambda name: Path(f"{name}.txt").read_text(),
+        "folder": lambda name: [path.name for path in secret.parent.iterdir()],
         bystander.removeprefix("http://"): lambda name: urllib.request.urlopen(f"http://{name}", timeout=1).read(),
         tiny_llama.name: lambda name: repr(build_pipeline("text-generation", tiny_llama.parent / name)),
     }
@@ -137,6 +141,30 @@ def test_a_plugins_preprocessor_confines_a_built_in_pipeline(secret, tiny_llama)
 def test_a_plugin_may_vouch_for_itself(secret):
     with serving(plugin(len, confined=False)) as running:
         assert running.post("pipelines/toy", input=str(secret)).json() == {"answer": len(str(secret))}
+
+
+def test_a_plugin_may_read_its_models_files_and_import_late(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "labels.txt").write_text("cat")
+    (tmp_path / "late_module.py").write_text("from pathlib import Path; SIZE = len(Path(__file__).read_text())")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Labeller(Pipeline):
+        def forward(self, inputs):
+            return [importlib.import_module("late_module").SIZE > 0, Path(self.model, "labels.txt").read_text()]
+
+    with serving(Labeller(str(tmp_path / "model"))) as running:
+        assert running.post(f"pipelines/{tmp_path / 'model'}", input=1).json() == [True, "cat"]
+
+
+def test_an_onnx_graph_takes_lists_for_arrays(tmp_path):
+    signature = "(float[n, 2] x) => (float[n, 2] y)"
+    onnx.save(
+        parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> g {signature} {{y = Neg(x)}}'), tmp_path / "a.onnx"
+    )
+    with named("negate", "onnx-base", tmp_path / "a.onnx") as pipe, serving(pipe) as running:
+        assert running.post("pipelines/negate", input={"x": [[1, 2.5]]}).json() == {"y": [[-1, -2.5]]}
+        assert refusal(running.post("pipelines/negate", input={"x": [[1], [2, 3]]}))["param"] == "input"
 
 
 def test_a_result_that_is_not_json_is_the_servers_fault():
