@@ -1,6 +1,7 @@
 """auto-speech-recognition: audio of any length, to text with its times."""
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
@@ -65,6 +66,14 @@ class SpeechRecognitionPipeline(Pipeline):
                     yield {**chunk, "segments": transcript.segments[count:], "duration": inputs.duration}
                     text, count, position = transcript.text, len(transcript.segments), transcript.position
                     chunks = min(chunks + 1, DEFAULT_BATCH_SIZE)
+
+    def export(self, folder: str | os.PathLike[str], *, single_file: bool = False, **options: Any) -> None:
+        """With `single_file`, write one .onnx file that goes from an audio file's bytes to text."""
+        if not single_file:
+            return super().export(folder, **options)
+        from modelyard.pipelines.single_file.export import export_single_file
+
+        return export_single_file(self, folder, options)
 
     def _forward_all(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
         if self._overrides("forward", SpeechRecognitionPipeline) or "options" not in call.forward:
