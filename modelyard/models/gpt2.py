@@ -1,6 +1,6 @@
 """GPT-2."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field, PositiveInt
 
@@ -23,10 +23,14 @@ class GPT2Settings(Settings):
     add_cross_attention: Literal[False] = False
     is_causal: Literal[True] = True
 
+    def attention_scale(self, layer: int) -> float:
+        scale: float = (self.n_embd // self.n_head) ** -0.5 if self.scale_attn_weights else 1
+        return scale / (layer + 1 if self.scale_attn_by_inverse_layer_idx else 1)
+
 
 @MODELS.register_module(Tasks.text_generation, module_name="gpt2")
 class GPT2(CausalModel):
-    Settings = GPT2Settings
+    Settings: ClassVar[type[Settings]] = GPT2Settings
     settings: GPT2Settings
     weights_prefix = "transformer."
     unused_weights = ("h.*.attn.bias", "h.*.attn.masked_bias")  # causal masks, which old checkpoints stored
@@ -37,10 +41,8 @@ class GPT2(CausalModel):
 
     def attention(self, g: Builder, x: Value, layer: int) -> Value:
         s = self.settings
-        size = s.n_embd // s.n_head
-        scale = (size**-0.5 if s.scale_attn_weights else 1) / (layer + 1 if s.scale_attn_by_inverse_layer_idx else 1)
-        x = g.attention(_conv1d(g, x, "c_attn"), heads=Heads(s.n_head, size, scale=scale))
-        return _conv1d(g, x, "c_proj")
+        heads = Heads(s.n_head, s.n_embd // s.n_head, scale=s.attention_scale(layer))
+        return _conv1d(g, g.attention(_conv1d(g, x, "c_attn"), heads=heads), "c_proj")
 
     def mlp(self, g: Builder, x: Value) -> Value:
         return _conv1d(g, g.activation(_conv1d(g, x, "c_fc"), self.settings.activation_function), "c_proj")

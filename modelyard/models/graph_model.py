@@ -1,6 +1,5 @@
 """The base of models whose ONNX graphs are built from their weights."""
 
-import fnmatch
 import hashlib
 import os
 import shutil
@@ -76,13 +75,8 @@ class GraphModel(Model):
         self._options = self._checked(options, "model")
         self._folder = Path(model_dir).absolute()
         self._export = FolderConfig.read(self._folder).export
-        self.checkpoint_config = read_settings(self._folder / CONFIG_NAME)
-        self.settings = check(
-            self.Settings,
-            self.checkpoint_config,
-            origin=f"{self._folder / CONFIG_NAME} is not supported",
-            error=ModelError,
-        )
+        self.checkpoint_config = self.read_config(self.repository)
+        self.settings = self.settings_of(self.checkpoint_config, self._folder)
         self._device, self.precision = self._place(device)
         self.device = str(self._device)
         self.sessions = self._open_sessions(self._folder) if self._export else self._open_cached()
@@ -90,6 +84,23 @@ class GraphModel(Model):
     def recipes(self, options: Any) -> Mapping[str, GraphRecipe]:
         """How to build each of `graph_names`, given the `ExportOptions`."""
         raise NotImplementedError
+
+    @classmethod
+    def read_config(cls, repository: Repository) -> dict[str, Any]:
+        """The checkpoint's `config.json`. Override it to translate a dialect."""
+        return read_settings(repository.folder / CONFIG_NAME)
+
+    @classmethod
+    def settings_of(cls, config: Mapping[str, Any], folder: Path) -> Any:
+        return check(cls.Settings, config, origin=f"{folder / CONFIG_NAME} is not supported", error=ModelError)
+
+    @classmethod
+    def weight_files(cls, repository: Repository) -> list[str]:
+        return weight_files(repository)
+
+    @classmethod
+    def open_weights(cls, repository: Repository, settings: Any) -> Weights:
+        return Weights(repository.folder, cls.weight_files(repository), cls.weights_prefix)
 
     @classmethod
     def side_files(cls, repository: Repository) -> list[str]:
@@ -100,7 +111,7 @@ class GraphModel(Model):
     def files(cls, repository: Repository) -> Iterable[str]:
         if FolderConfig.read(repository.folder).export:
             return [*cls.side_files(repository), *(file for name in cls.graph_names for file in graph_files(name))]
-        return [*cls.side_files(repository), *weight_files(repository)]
+        return [*cls.side_files(repository), *cls.weight_files(repository)]
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
@@ -135,7 +146,7 @@ class GraphModel(Model):
         if checked.world_size not in (None, 1):
             raise ConfigError(
                 f"{origin}: '{prefix}world_size' is {checked.world_size}, but {cls.__name__} runs in one process. "
-                "Drop it: only GPT-2 and GPT-3 split over ranks, for text-generation."
+                "Pass world_size=1. Only GPT-2 and GPT-3 are split over ranks, by build_pipeline."
             )
         return checked
 
@@ -172,19 +183,15 @@ class GraphModel(Model):
         return {name: Session(folder / graph_files(name)[0], self._device, self._options) for name in self.graph_names}
 
     def _build(self, folder: Path, options: Any) -> None:
-        weights = Weights(self._folder, weight_files(self.repository), self.weights_prefix)
+        weights = self.open_weights(self.repository, self.settings)
         for name, recipe in self.recipes(options).items():
             with new_graph(folder, name) as graph:
                 recipe(graph, weights, Target(self.precision, self._device.kind))
-        if unread := sorted(n for n in weights.unread if not any(fnmatch.fnmatch(n, p) for p in self.unused_weights)):
-            raise ModelError(
-                f"{self._folder} has {len(unread)} tensor(s), such as {unread[0]!r}, that {type(self).__name__} has no "
-                "place for. The checkpoint is of another kind, or does not match its config.json."
-            )
+        weights.check_all_read(type(self).__name__, self.unused_weights)
 
     def _fingerprint(self) -> str:
         """Everything that the graphs depend on: the settings, the weight files' identity, and the code that builds."""
-        stats = [(self._folder / name).stat() for name in weight_files(self.repository)]
+        stats = [(self._folder / name).stat() for name in self.weight_files(self.repository)]
         weights = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         return f"{self.settings!r} {weights} {_code_digest(type(self))}"
 

@@ -1,8 +1,9 @@
 """A checkpoint's tensors, read one at a time from safetensors or PyTorch files."""
 
+import fnmatch
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from modelyard.errors import ModelError, require, suggest
@@ -12,6 +13,8 @@ from modelyard.hub import Repository
 
 _FORMATS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _FLOATS = ("float32", "float16", "bfloat16")
+
+Readers = dict[str, Callable[[], Array]]
 
 
 def weight_files(repository: Repository, prefix: str = "") -> list[str]:
@@ -39,13 +42,20 @@ class Weights(Mapping[str, Array]):
 
     def __init__(self, folder: Path, names: list[str], prefix: str = "") -> None:
         self._folder = folder
-        self._readers: dict[str, Callable[[], Array]] = {}
-        for name in names:
-            suffix = PurePosixPath(name).suffix
-            if suffix != ".json":
-                readers = (_safetensors if suffix == ".safetensors" else _pytorch)(folder / name)
-                self._readers |= {key.removeprefix(prefix): read for key, read in readers.items()}
+        files = [folder / name for name in names if not name.endswith(".json")]
+        self._readers = {key.removeprefix(prefix): read for key, read in self._open(files).items()}
         self.unread = set(self._readers)
+
+    def _open(self, files: list[Path]) -> Readers:
+        return {name: read for path in files for name, read in open_tensors(path).items()}
+
+    def check_all_read(self, architecture: str, unused: Collection[str]) -> None:
+        """`unused` are patterns of tensors that are rightly left out."""
+        if unread := sorted(name for name in self.unread if not any(fnmatch.fnmatch(name, each) for each in unused)):
+            raise ModelError(
+                f"{self._folder} has {len(unread)} tensor(s), such as {unread[0]!r}, that {architecture} has no "
+                "place for. The checkpoint is of another kind, or does not match its config.json."
+            )
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._readers:
@@ -73,7 +83,12 @@ class Weights(Mapping[str, Array]):
         return len(self._readers)
 
 
-def _safetensors(path: Path) -> dict[str, Callable[[], Array]]:
+def open_tensors(path: Path, section: str = "") -> Readers:
+    """A PyTorch file's tensors are those under the key `section`, where it has that key."""
+    return _safetensors(path) if path.suffix == ".safetensors" else _pytorch(path, section)
+
+
+def _safetensors(path: Path) -> Readers:
     import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
     from safetensors import SafetensorError, safe_open
 
@@ -84,7 +99,7 @@ def _safetensors(path: Path) -> dict[str, Callable[[], Array]]:
     return {name: functools.partial(file.get_tensor, name) for name in file.offset_keys()}
 
 
-def _pytorch(path: Path) -> dict[str, Callable[[], Array]]:
+def _pytorch(path: Path, section: str) -> Readers:
     import zipfile
 
     import ml_dtypes
@@ -92,6 +107,7 @@ def _pytorch(path: Path) -> dict[str, Callable[[], Array]]:
     torch = require("torch", extra="torch", purpose=f"Reading {path.name}")
     try:
         state = dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+        state = dict(state.get(section, state))
     except Exception as error:
         raise ModelError(
             f"{path} is damaged, or holds more than weights. modelyard never runs the code in a pickle."

@@ -3,5 +3,6 @@
 from modelyard.config import Options
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.builder import build_pipeline, pipeline
+from modelyard.pipelines.distributed import DistributedPipeline
 
-__all__ = ["Options", "Pipeline", "build_pipeline", "pipeline"]
+__all__ = ["DistributedPipeline", "Options", "Pipeline", "build_pipeline", "pipeline"]

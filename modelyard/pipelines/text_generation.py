@@ -1,5 +1,6 @@
 """text-generation: continue a text, or answer a conversation."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from modelyard.errors import InputError
@@ -28,6 +29,12 @@ class TextGenerationPipeline(GeneratingPipeline):
         kept = self._fit(tokens, options)
         options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
         return Prompt(kept, truncated=len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text)
+
+    def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        defaults = super()._model_defaults(options)
+        if not self.tokenizer.end_ids:
+            return defaults
+        return {**defaults, "eos_token_id": GenerationOptions(**defaults).eos_token_id + self.tokenizer.end_ids}
 
     def _start_of_text(self) -> list[int]:
         for token in (self.model.generation_config.get("bos_token_id"), self.tokenizer.id_of("bos_token")):

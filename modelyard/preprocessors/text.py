@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,12 +37,14 @@ def is_conversation(data: object) -> bool:
 class TextPreprocessor(Preprocessor):
     """Tokenises with the checkpoint's tokenizer. An input may also be a mapping whose `first_sequence` key has it."""
 
+    tokenizer_class: ClassVar[type[Tokenizer]] = Tokenizer
+
     def __init__(self, model_dir: str | os.PathLike[str] | None = None, first_sequence: str = "text") -> None:
         if model_dir is None:
             raise ConfigError(f"{type(self).__name__} needs a model, whose tokenizer it reads.")
         super().__init__(model_dir)
         self.first_sequence = first_sequence
-        self.tokenizer = Tokenizer(Path(model_dir))
+        self.tokenizer = self.tokenizer_class(Path(model_dir))
         self._chat = ChatTemplate(Path(model_dir), self.tokenizer)
 
     @classmethod
@@ -81,5 +83,5 @@ def tokenize(steps: Sequence[Any], data: Any, prefix: str = "", *, lower: bool =
     for step in steps[:-1]:
         data = step(data)
     text = prefix + steps[-1].text_of(data)
-    ids: list[int] = steps[-1](text.lower() if lower else text)["input_ids"][0].tolist()
+    ids: list[int] = steps[-1](steps[-1].tokenizer.lower(text) if lower else text)["input_ids"][0].tolist()
     return ids

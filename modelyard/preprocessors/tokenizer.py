@@ -14,6 +14,9 @@ MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest conte
 
 
 class Tokenizer:
+    end_ids: tuple[int, ...] = ()
+    """Tokens that end a text, whatever the model's own settings say."""
+
     def __init__(self, folder: Path) -> None:
         self.config = {
             **read_settings(folder / "special_tokens_map.json", optional=True),
@@ -29,11 +32,11 @@ class Tokenizer:
         self.special_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return _encode(self._backend, text, add_special_tokens)
+        return self._encode(self._backend, text, add_special_tokens)
 
     def encode_literally(self, text: str) -> list[int]:
         """Encode the spelling of a special token as ordinary text."""
-        return _encode(self._literal_backend, text, False)
+        return self._encode(self._literal_backend, text, False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these tokens, without the special ones."""
@@ -44,6 +47,16 @@ class Tokenizer:
         """The id of a named token, such as `bos_token`."""
         token = self.named_tokens.get(name)
         return None if token is None else self._backend.token_to_id(token)
+
+    def lower(self, text: str) -> str:
+        """The text in lower case, but for the spellings of special tokens."""
+        pieces = self.special_pattern.split(text)
+        return "".join(piece if piece in self.special_ids else piece.lower() for piece in pieces)
+
+    def _encode(self, backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+        check_text(text, MAX_CHARACTERS)
+        ids: list[int] = backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -64,12 +77,10 @@ class Tokenizer:
         return backend
 
 
-def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+def check_text(text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise InputError(f"The text has {len(text):,} characters, and the limit is {limit:,}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"The text is not valid Unicode: it has a lone surrogate at {error.start}.") from None
-    ids: list[int] = backend.encode(text, add_special_tokens=add_special_tokens).ids
-    return ids

@@ -23,6 +23,8 @@ _FAMILIES = {
     "BertTokenizer": "bert",
 }
 
+_CHINESE = "[\u3000-\u303f\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0002ffff]"  # with its punctuation
+
 
 def _family(folder: Path, config: Mapping[str, Any]) -> str | None:
     """As AutoTokenizer chooses: by the class that either config names, or else by the model's type."""
@@ -32,7 +34,7 @@ def _family(folder: Path, config: Mapping[str, Any]) -> str | None:
 
 
 def _require_family(family: str, folder: Path, config: Mapping[str, Any]) -> None:
-    if (found := _family(folder, config)) not in (None, family):  # others split words by rules that no file holds
+    if (found := _family(folder, config)) not in (None, family, "gpt3"):  # others split words by unwritten rules
         raise ValueError(f"{found} needs a tokenizer.json")
 
 
@@ -97,6 +99,17 @@ def _bert_rules(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _continue_word_pieces(backend: Any) -> None:
+    """Small GPT-3 checkpoints generate with BERT's tokenizer: no [SEP] closes a prompt, and Chinese has no spaces."""
+    from tokenizers import Regex, decoders, models, processors
+
+    if isinstance(backend.model, models.WordPiece):
+        start = ("[CLS]", backend.token_to_id("[CLS]"))
+        backend.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[start])
+        between = Regex(f"(?<={_CHINESE}) (?={_CHINESE})")
+        backend.decoder = decoders.Sequence([decoders.WordPiece(), decoders.Fuse(), decoders.Replace(between, "")])
+
+
 def _byte_level_bpe(folder: Path, config: Mapping[str, Any]) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -131,6 +144,8 @@ def load_backend(folder: Path, config: Mapping[str, Any], named_tokens: Sequence
     try:
         backend = _LAYOUTS[names](folder, config)
         _add_tokens(backend, folder, config, named_tokens)
+        if read_settings(folder / "config.json", optional=True).get("model_type") == "gpt3":
+            _continue_word_pieces(backend)
     except Exception as error:  # the library raises nothing narrower
         raise ModelError(f"Cannot read {folder / names[0]}: {error}") from error
     backend.no_padding()

@@ -88,6 +88,11 @@ def test_a_plain_checkpoint_gets_mean_pooling(encoders, encoder):
     assert_same_vectors(encoders / encoder)
 
 
+def test_lowering_the_case_leaves_special_tokens_whole(folder):
+    save_sentence_files(folder, do_lower_case=True)
+    assert_same_vectors(folder, ["The FOX [SEP] The Dog [MASK]"])
+
+
 def test_a_folder_that_states_no_length_limit_is_not_cut(encoders, tmp_path):
     folder = shutil.copytree(encoders / "t5", tmp_path / "model")
     save_sentence_files(folder, max_seq_length=None)
