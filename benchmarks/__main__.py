@@ -41,8 +41,9 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"no engine starts with {prefix!r}; this suite has {', '.join(names)}")
     if arguments.write and not (PAGE.exists() and report.block(arguments.suite).search(PAGE.read_text("utf-8"))):
         parser.error(f"{PAGE} needs the lines <!-- {arguments.suite} --> and <!-- /{arguments.suite} -->")
-    if not all(path.exists() for path in (data.WIKITEXT, data.STSB)):
-        parser.error(f"set MODELYARD_TEST_DATA to a folder with text/{data.WIKITEXT.name} and text/{data.STSB.name}")
+    if not all(path.exists() for path in data.FILES):
+        names = ", ".join(str(path.relative_to(data.ROOT)) for path in data.FILES)
+        parser.error(f"set MODELYARD_TEST_DATA to a folder with {names}")
     return arguments
 
 

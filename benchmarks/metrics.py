@@ -18,6 +18,21 @@ def agreement(reference: Sequence[list[int]], sequences: Sequence[list[int]]) ->
     return f"{same} of {len(reference)}"
 
 
+def word_error_rate(references: Sequence[list[str]], transcripts: Sequence[list[str]]) -> float:
+    """Words replaced, dropped or added, for every hundred of the references."""
+    errors = sum(_edit_distance(*pair) for pair in zip(references, transcripts, strict=True))
+    return 100 * errors / sum(map(len, references))
+
+
+def _edit_distance(a: list[str], b: list[str]) -> int:
+    row = list(range(len(b) + 1))
+    for word in a:
+        above, row = row, [row[0] + 1]
+        for column, other in enumerate(b):
+            row.append(min(above[column] + (word != other), above[column + 1] + 1, row[-1] + 1))
+    return row[-1]
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -20,6 +20,7 @@ LIBRARIES = (
     "onnxruntime_genai",
     "llama_cpp",
     "fastembed",
+    "faster_whisper",
 )
 
 

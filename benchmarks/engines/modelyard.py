@@ -4,7 +4,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from benchmarks.engines import Completion
+from benchmarks.engines import Completion, Word
 from modelyard import build_pipeline
 
 
@@ -50,6 +50,24 @@ class Embedder:
         # Each line is a new string, as from a file, so a pipeline that held on to its inputs would pay for it.
         lines = (f"{sentence}\n" for sentence in islice(cycle(sentences), count))
         return sum(1 for _ in self._pipe(lines))
+
+
+class Transcriber:
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        self._pipe = build_pipeline(
+            "auto-speech-recognition", model, device="cpu", threads=threads, precision=precision, language="en"
+        )
+
+    def transcribe(self, paths: list[str]) -> list[str]:
+        return [self._pipe(path)["text"] for path in paths]
+
+    def words(self, path: str) -> list[Word]:
+        segments = self._pipe(path, timestamps="word")["segments"]
+        return [Word(each["word"], each["start"], each["end"]) for segment in segments for each in segment["words"]]
+
+    def tokens(self, path: str) -> list[int]:
+        segments = self._pipe(path, timestamps=False, temperature=0)["segments"]
+        return [token for segment in segments for token in segment["token_ids"]]
 
 
 class Graph:

@@ -63,3 +63,27 @@ class Encoder:
             inputs = self._tokenizer.pad({"input_ids": [rows[index] for index in batch]}, return_tensors="pt")
             states.update(zip(batch, self._model(**inputs).last_hidden_state.numpy(), strict=True))
         return [states[index][: len(row)] for index, row in enumerate(rows)]
+
+
+class Transcriber:
+    def __init__(self, model: str, threads: int) -> None:
+        self._tokenizer, self._model = _load(transformers.AutoModelForSpeechSeq2Seq, model, threads)
+        self._features = transformers.AutoFeatureExtractor.from_pretrained(model)
+
+    @torch.inference_mode()
+    def tokens(self, path: str) -> list[int]:
+        from faster_whisper import decode_audio  # transformers would need the ffmpeg program
+
+        inputs = self._features(decode_audio(path), sampling_rate=16_000, return_tensors="pt")
+        [row] = self._model.generate(**inputs, language="en", task="transcribe", max_new_tokens=440).tolist()
+        return [token for token in row if token < self._tokenizer.eos_token_id]
+
+
+class Normaliser:
+    """Whisper's own rules for English spelling, numbers and punctuation."""
+
+    def __init__(self, model: str, threads: int) -> None:
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def words(self, texts: list[str]) -> list[list[str]]:
+        return [self._tokenizer.normalize(text).split() for text in texts]
