@@ -87,9 +87,10 @@ def peer(bench: Bench) -> Iterator[Server]:
     with bench.start(PEER, MODEL) as converter:
         file = converter.call("convert").value
     version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
-    bench.versions[PEER.name] = re.search(r"version: (\S+)", version.stdout + version.stderr)[1]
+    bench.versions[PEER.name] = re.search(r"version: (.+)", version.stdout + version.stderr)[1]
     batching = ["--parallel", LOAD.streams, "--cont-batching", "--ctx-size", 256 * LOAD.streams, "--cache-ram", 0]
-    with started([program, "--model", file, "--threads", bench.threads, "--no-mmap", *batching]) as server:
+    loading = ["--model", file, "--load-mode", "none"]  # mapped weights can be evicted between its turns
+    with started([program, *loading, "--threads", bench.threads, *batching]) as server:
         yield server
 
 

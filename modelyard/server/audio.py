@@ -8,6 +8,7 @@ from fastapi import Form, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from modelyard.pipelines.languages import LANGUAGES
 from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router
 from modelyard.server.errors import ApiError, naming
@@ -141,13 +142,11 @@ async def _events(chunks: AsyncGenerator[Any, None]) -> AsyncGenerator[dict[str,
 
 
 def _verbose(result: Mapping[str, Any], options: Mapping[str, Any]) -> VerboseTranscript:
-    from modelyard.pipelines.languages import LANGUAGES
-
     segments, language = result["segments"], "en" if options["translate"] else result["language"] or ""
     words = [Word(**word | {"word": word["word"].strip()}) for each in segments for word in each.get("words", ())]
     return VerboseTranscript(
         task="translate" if options["translate"] else "transcribe",
-        language=LANGUAGES.get(language, language).lower(),
+        language=LANGUAGES.get(language, language),
         duration=result["duration"],
         text=result["text"],
         segments=[

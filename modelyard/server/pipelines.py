@@ -20,8 +20,7 @@ from modelyard.tasks import Tasks, canonical
 
 router = new_router("Any pipeline")
 
-_WIDTH_OPTIONS = ("num_beams", "num_return_sequences")
-_MAX_TEMPERATURES = 16
+_WIDTH_OPTIONS = ("num_beams", "num_return_sequences", "best_of")
 
 
 class PipelineRequest(Parameters):
@@ -81,8 +80,6 @@ def _count(options: dict[str, Any], key: str) -> int:
 def _for_speech(served: Served, inputs: Any, options: dict[str, Any], limits: Limits) -> dict[str, Any]:
     if strings(inputs):  # to the pipeline, a string is a path
         raise ApiError('Audio comes as {"base64": "..."}, or as {"array": [...], "sampling_rate": N}.', "input")
-    if isinstance(ladder := options.get("temperature"), list) and len(ladder) > _MAX_TEMPERATURES:
-        raise ApiError(f"'options.temperature' lists more than {_MAX_TEMPERATURES} retries.", "options.temperature")
     longest = bounds.longest_audio(served, limits)
     asked = options.get("max_duration") or longest
     if not isinstance(asked, int | float) or asked > longest:
