@@ -1,6 +1,8 @@
 """A third party's own torch model."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +60,14 @@ def test_forward_gets_tensors_and_the_other_hooks_arrays(folder, batch_size, opt
 def test_a_stream_leaves_its_readers_gradients_on(folder):
     chunks = build_pipeline(model=folder).stream_generate((1, 2))
     assert [(chunk, torch.is_grad_enabled()) for chunk in chunks] == [([4, 2], True), ([8, 4], True)]
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text(encoding="utf-8")
+    code = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[-1]
+    assert "assert" in code
+    exec(code, {"__name__": "manual"})
 
 
 def test_it_is_ready_however_it_was_made(folder):

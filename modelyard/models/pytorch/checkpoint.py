@@ -72,6 +72,8 @@ class TransformersModel(Model):
         folder, name = source.folder_config, source.repository.source
         backend = source.options.get("backend") or folder.model.get("backend")
         config = read_settings(source.repository.folder / CONFIG_NAME, optional=True)
+        if named and source.options.get("world_size") not in (None, 1):
+            return False  # a class that splits the model may stand in
         if backend == "torch" and (issubclass(named, GraphModel) if named else not source.asked.type):
             if folder.export:
                 raise ConfigError(f"{name} is an export, which has no weights for torch. Load its source model.")

@@ -9,6 +9,7 @@ from modelyard.runtime.devices import CPU, Device, parse_device
 from modelyard.runtime.threads import default_threads
 
 DTYPES: dict[Precision | None, str] = {"fp32": "float32", "fp16": "float16"}
+_HONOURED: dict[str, tuple[Any, ...]] = {"backend": ("torch",), "precision": tuple(DTYPES), "world_size": (1,)}
 
 
 def import_torch() -> Any:
@@ -18,7 +19,7 @@ def import_torch() -> Any:
 def torch_options(options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> LoadOptions:
     checked = check(LoadOptions, options, origin=origin, prefix=prefix)
     for key, value in checked.model_dump(exclude_defaults=True).items():
-        if key != "threads" and value not in {"backend": ("torch",), "precision": tuple(DTYPES)}.get(key, ()):
+        if key != "threads" and value not in _HONOURED.get(key, ()):
             raise ConfigError(
                 f"{origin}: '{prefix}{key}' cannot be {value!r} for a model that runs on torch. "
                 "That backend takes only threads, and a precision of fp32 or fp16."
