@@ -1,14 +1,16 @@
 import pytest
 
-from modelyard.errors import ModelError
+from modelyard.errors import InputError, ModelError
 from tests.encoder_checkpoints import (
     FEATURES,
+    SENTENCES,
     assert_close,
     assert_same_states,
     load,
     random_rows,
     reference_states,
     save_bert,
+    write_json,
 )
 from tests.generation.helpers import edit_json, edit_weights
 
@@ -76,3 +78,15 @@ def test_a_lower_precision_stays_close(tmp_path, device, precision, tolerance):
     reference, rows = save_bert(tmp_path), random_rows(3, 40)
     for row, states in zip(rows, load(FEATURES, tmp_path, precision=precision, device=device).model(rows), strict=True):
         assert_close(states, reference_states(reference, row), tolerance)
+
+
+@pytest.mark.parametrize("positions", [16, 600])
+@pytest.mark.parametrize("task", [FEATURES, SENTENCES])
+def test_the_limit_is_its_positions(tmp_path, task, positions):
+    save_bert(tmp_path, max_position_embeddings=positions)
+    write_json(tmp_path / "tokenizer_config.json", {"model_max_length": 1e30})
+    pipe = load(task, tmp_path)
+    cut, whole = pipe("the " * 700, truncation=True), pipe("the " * (positions - 2))
+    assert_close(cut["text_embedding"], whole["text_embedding"], 1e-5)
+    with pytest.raises(InputError, match=rf"limit is {positions}\. Pass truncation=True to cut it\.$"):
+        pipe("the " * (positions - 1))

@@ -19,7 +19,6 @@ from tests.encoder_checkpoints import (
     assert_close,
     dense,
     load,
-    save_bert,
     save_sentence_files,
     save_t5,
     write_json,
@@ -120,17 +119,6 @@ def test_the_tokenizer_sets_the_limit_and_the_side(task, own_t5):
     with pytest.raises(InputError, match="the limit is 4"):
         pipe(words(4))
     assert_same(pipe(f"fox {words(3)}", truncation=True), pipe(words(3)))
-
-
-@pytest.mark.parametrize("positions", [16, 600])
-@pytest.mark.parametrize("encoding", [FEATURES, SENTENCES])
-def test_berts_limit_is_its_positions(tmp_path, encoding, positions):
-    save_bert(tmp_path, max_position_embeddings=positions)
-    write_json(tmp_path / "tokenizer_config.json", {"model_max_length": 1e30})
-    pipe = load(encoding, tmp_path)
-    assert_same(pipe(words(700), truncation=True), pipe(words(positions - 2)))
-    with pytest.raises(InputError, match=rf"limit is {positions}\. Pass truncation=True to cut it\.$"):
-        pipe(words(positions - 1))
 
 
 def test_a_sentence_transformers_folder_cuts_unless_told_not_to(own_t5):
