@@ -64,7 +64,6 @@ def assert_same_tokens(folder, ours=None):
         ({}, {"tokenizer_class": None}),
         ({}, {"extra_ids": 0, "additional_special_tokens": ["<hl>"]}),
         ({"normalization_rule_name": "identity"}, None),
-        ({"user_defined_symbols": "<sep>"}, None),
         ({"model_type": "mt5", "appended": MT5_SENTINELS}, {"extra_ids": 0, "additional_special_tokens": None}),
         ({"model_type": "mt5", "appended": ("<extra_id_1>", "<extra_id_0>")}, {"extra_ids": 0}),
     ],
@@ -77,6 +76,15 @@ def test_sentencepiece_alone_and_saved_again(tmp_path, pieces, config):
     assert_same_tokens(tmp_path)
     auto_tokenizer(tmp_path).save_pretrained(tmp_path)
     assert_same_tokens(tmp_path)
+
+
+def test_user_defined_symbols_split_as_in_sentencepiece(tmp_path):
+    """transformers' releases disagree with each other on these."""
+    from sentencepiece import SentencePieceProcessor
+
+    save_pieces(tmp_path, user_defined_symbols="<sep>")
+    expected = SentencePieceProcessor(str(tmp_path / "spiece.model")).encode(AWKWARD[-1], add_eos=True)
+    assert Tokenizer(tmp_path).encode(AWKWARD[-1]) == expected
 
 
 @pytest.mark.parametrize(
