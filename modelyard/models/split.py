@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from modelyard.config import LoadOptions, check
+from modelyard.config import FolderConfig, LoadOptions, check
 from modelyard.config.folder import FILE_NAME
 from modelyard.errors import ConfigError, InputError, ModelError
 from modelyard.files import read_settings
@@ -35,6 +35,8 @@ class SplitGPT2(Model):
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
         checked, folder = _checked(options, "model"), self.repository.folder
+        if FolderConfig.read(folder).export:
+            raise ConfigError(f"{folder} is an export, which runs in one process. Split the source model instead.")
         self.checkpoint_config = self.architecture.read_config(self.repository)
         self.settings: GPT2Settings = self.architecture.settings_of(self.checkpoint_config, folder)
         self.max_positions = self.settings.n_positions
@@ -87,9 +89,9 @@ class SplitGPT3(SplitGPT2):
 
 
 def folder_world_size(repository: Repository) -> int | None:
-    """What a folder's `configuration.json` asks for: in its `model` section, or else in `megatron`."""
+    """What a folder's `configuration.json` asks for, where ModelScope looks for it."""
     model = read_settings(repository.folder / FILE_NAME, optional=True).get("model") or {}
-    size = model.get("world_size") or megatron_section(repository).get("world_size")
+    size = megatron_section(repository).get("world_size") or model.get("world_size")
     origin = str(repository.folder / FILE_NAME)
     return check(LoadOptions, {"world_size": size}, origin=origin, error=ModelError).world_size
 

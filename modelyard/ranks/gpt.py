@@ -2,6 +2,9 @@
 
 A layer's first product is split by its outputs (heads, or MLP features), and its second by its inputs, so a block needs
 two sums across the ranks. The vocabulary is split by rows, and each rank answers with its own logits.
+
+The sums are plain collectives. `parallelize_module` makes the same ones, but DTensor's dispatch costs too much beside
+products of one token.
 """
 
 from collections.abc import Callable, Mapping, Sequence

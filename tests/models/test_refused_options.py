@@ -1,9 +1,12 @@
+import contextlib
+
 import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError
 from modelyard.models.bert import Bert
 from modelyard.models.llama import Llama
+from modelyard.registry import MODELS
 from tests.encoder_checkpoints import save_bert
 
 
@@ -13,6 +16,17 @@ def test_a_model_that_cannot_split_refuses_more_than_one_rank(tiny_llama):
     with pytest.raises(ConfigError, match="one process"):
         Llama(tiny_llama, world_size=2)
     assert build_pipeline(model=tiny_llama, world_size=1)("Once", max_new_tokens=2)["token_ids"]
+
+
+def test_no_built_in_model_ignores_world_size():
+    accepting = set()
+    for group in MODELS.modules.values():
+        for name, cls in group.items():
+            if cls.__module__.startswith("modelyard."):
+                with contextlib.suppress(ConfigError):
+                    cls.check_options({"world_size": 2}, "model", "")
+                    accepting.add(name)
+    assert accepting == {"gpt2-split", "gpt3-split", "rank-folder"}
 
 
 def test_a_model_that_does_not_generate_refuses_a_draft_model(tiny_llama, tmp_path):

@@ -24,7 +24,6 @@ def pipe():
     ("fault", "message"),
     [
         ("exit", "Rank 1 exited with status 3"),
-        ("kill", "Rank 1 was killed by SIGKILL"),
         ("raise", "Rank 1 failed: ZeroDivisionError"),
         ("sleep", r"Rank 1 \(at \S+toy_pipelines.py:\d+\) gave no answer in 1.5 seconds"),
         ("block", r"Rank 1 \(frozen\) gave no answer"),

@@ -90,6 +90,12 @@ def test_what_ranks_cannot_honour_is_refused(tiny, keywords, message):
         load(tiny[0], **{"world_size": 2, **keywords})
 
 
+def test_an_export_is_not_split(tiny, tmp_path):
+    load(tiny[0]).export(tmp_path)
+    with pytest.raises(ConfigError, match="Split the source model"):
+        load(tmp_path, world_size=2)
+
+
 def test_weights_that_do_not_match_the_config_are_refused(tiny, tmp_path):
     edit_json(shutil.copytree(tiny[0], tmp_path / "model") / "config.json", n_layer=1)
     with pytest.raises(ModelError, match="no place for"):

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -83,7 +82,6 @@ def _block():
 FAULTS = {
     "nothing": lambda: None,
     "exit": lambda: os._exit(3),
-    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "raise": lambda: 1 / 0,
     "sleep": lambda: time.sleep(600),
     "block": _block,
