@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modelyard.errors import ConfigError, InputError, MissingExtraError, ModelyardError
+from modelyard.errors import ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError
 from modelyard.integrations.ray import start_local
 from modelyard.integrations.ray.layouts import Columns, Pickles
 from modelyard.integrations.ray.ledger import Ledger
@@ -96,10 +96,21 @@ def test_an_outcome_that_cannot_be_unpickled_costs_only_its_row():
             super().__init__(f"{first} {second}")
 
     layout = Pickles()
-    good, lock, own = layout.read(layout.write(None, [{"a": 1}, threading.Lock(), OwnError("No", "good.")]))
+    good, lock, own = layout.read(
+        layout.write(next(layout.blocks("abc", 3)), [{"a": 1}, threading.Lock(), OwnError("No", "good.")])
+    )
     assert good == {"a": 1}
     assert isinstance(lock, ModelyardError)
     assert (isinstance(own, ModelyardError), str(own)) == (True, "No good.")
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (0, 0, 1, 2), (1, 2)], ids=["swapped", "doubled", "lost"])
+def test_results_out_of_place_are_never_handed_on(order):
+    layout = Pickles()
+    blocks = list(layout.blocks("abcde", 2))
+    assert "".join(layout.in_order(blocks)) == "abcde"
+    with pytest.raises(PipelineError, match="out of order"):
+        list(layout.in_order(blocks[number] for number in order))
 
 
 @pytest.mark.parametrize("where", ["model", "config"])

@@ -1,8 +1,9 @@
 """The two ways in which inputs and outcomes lie in Arrow tables."""
 
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -53,18 +54,30 @@ class Columns:
 
 
 class Pickles:
-    """One column of pickled values, which come back exactly as they were, whatever their types."""
+    """Numbered, pickled values, which come back exactly as they were, whatever their types."""
 
-    @staticmethod
-    def table(values: Iterable[Any]) -> Any:
-        return pa.table({"value": pa.array(map(_pickled, values), pa.large_binary())})
+    def blocks(self, inputs: Iterable[Any], size: int) -> Iterator[Any]:
+        numbered = enumerate(inputs)
+        while block := list(islice(numbered, size)):
+            numbers, values = zip(*block, strict=True)
+            yield self.write(pa.table({"number": numbers}), list(values))
 
     def read(self, batch: Any) -> list[Any]:
         return list(map(pickle.loads, batch["value"].to_pylist()))
 
     def write(self, batch: Any, outcomes: list[Any]) -> Any:
         # A plugin's error class may have a constructor that unpickling cannot call.
-        return self.table(ModelyardError(str(each)) if isinstance(each, ModelyardError) else each for each in outcomes)
+        values = (ModelyardError(str(each)) if isinstance(each, ModelyardError) else each for each in outcomes)
+        return pa.table({"number": batch["number"], "value": pa.array(map(_pickled, values), pa.large_binary())})
+
+    def in_order(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """The batches' values. One that is out of place stops the job, since it would be taken for another row's."""
+        done = 0
+        for batch in batches:
+            if batch["number"].to_pylist() != list(range(done, done + len(batch))):
+                raise PipelineError(f"Ray's results were out of order after {done:,} rows. Run again to resume.")
+            done += len(batch)
+            yield from self.read(batch)
 
 
 def _pickled(value: Any) -> bytes:

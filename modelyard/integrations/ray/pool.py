@@ -1,8 +1,7 @@
 """A pipeline on a pool of Ray Data's actors."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from modelyard.config import check
@@ -14,7 +13,6 @@ from modelyard.integrations.ray.recipe import Recipe
 from modelyard.integrations.ray.worker import Layout, PipelineActor, resolved_config
 
 ROWS_PER_CALL = 64
-_STORED_AT_ONCE = 64 * 2**20  # bytes of inputs that the driver holds on their way to Ray's object store
 
 
 def map_pipeline(
@@ -90,18 +88,18 @@ class Pool:
         """The result or error of each input, in order. There are about `count` inputs."""
         from modelyard.integrations.ray.layouts import Pickles
 
-        layout, actors, inputs = Pickles(), min(self._placement.actors, count), iter(inputs)
+        layout, actors = Pickles(), min(self._placement.actors, count)
         size = max(1, min(ROWS_PER_CALL, count // (4 * actors or 1)))  # a few long inputs are shared out too
-        if not (parts := list(self._stored(map(layout.table, iter(lambda: list(islice(inputs, size)), []))))):
+        # The object store spills to disk, so the driver holds one block at a time.
+        if not (blocks := list(map(self._ray.put, layout.blocks(inputs, size)))):
             return
-        dataset = self.map(parts[0].union(*parts[1:]) if parts[1:] else parts[0], layout, size, actors)
+        dataset = self.map(self._ray.data.from_arrow_refs(blocks), layout, size, actors)
         context = dataset.context
         context.execution_options.preserve_order = True
         context.enable_progress_bars = False
         context.execution_no_progress_timeout_s = -1  # a batch of recordings may take hours
         try:
-            for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-                yield from layout.read(batch)
+            yield from layout.in_order(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
         except self._ray.exceptions.RayError as error:
             raise PipelineError(f"Ray stopped the job: {error}") from error
 
@@ -115,18 +113,6 @@ class Pool:
             raise
         except self._ray.exceptions.RayError as error:
             raise ModelError(f"A Ray worker died while it loaded the pipeline: {error}") from error
-
-    def _stored(self, tables: Iterable[Any]) -> Iterator[Any]:
-        """Data sets in the object store, which spills to disk. Each table is a block, the unit that an actor takes."""
-        blocks, size = [], 0
-        for table in tables:
-            blocks.append(table)
-            size += table.nbytes
-            if size >= _STORED_AT_ONCE:
-                yield self._ray.data.from_blocks(blocks)
-                blocks, size = [], 0
-        if blocks:
-            yield self._ray.data.from_blocks(blocks)
 
 
 def _import_ray_data() -> Any:
