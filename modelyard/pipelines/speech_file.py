@@ -12,6 +12,7 @@ from modelyard.errors import ConfigError, InputError
 from modelyard.models.lookup import ONNX_TYPE
 from modelyard.models.speech_file import SpeechFile
 from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines.calls import Call
 from modelyard.pipelines.single_file.manifest import DETECT_AND_TELL, Manifest
 from modelyard.pipelines.single_file.options import check_honoured, check_language
 from modelyard.pipelines.speech.options import SpeechOptions
@@ -37,10 +38,9 @@ class SpeechFilePipeline(Pipeline):
         if not isinstance(self.model, SpeechFile):
             raise ConfigError(f"{type(self).__name__} needs a model that `modelyard export --single-file` wrote.")
         self.manifest = Manifest.read(self.model.metadata, self.model.path.name)
-        self._check(self._plan({}).forward.get("options", SpeechOptions()))
+        self._plan({})
 
     def preprocess(self, inputs: Any, options: SpeechOptions) -> Samples:
-        self._check(options)
         audio = inputs if self.preprocessor is None else self.preprocessor(inputs)
         return self._read(open_audio(audio), options.max_duration)
 
@@ -76,9 +76,12 @@ class SpeechFilePipeline(Pipeline):
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.manifest.options
 
-    def _check(self, options: SpeechOptions) -> None:
+    def _plan(self, given: Mapping[str, Any]) -> Call:
+        call = super()._plan(given)
+        options = call.stream["options"]
         check_honoured(options.model_dump(exclude_unset=True))
         check_language(self.manifest, options.language, translate=options.translate)
+        return call
 
     def _read(self, recording: Recording, max_duration: float | None) -> Samples:
         limit, blocks, count = min(self.manifest.seconds, max_duration or np.inf), [np.zeros(0, np.float32)], 0

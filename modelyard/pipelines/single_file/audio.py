@@ -6,14 +6,15 @@ from modelyard.pipelines.single_file.script import Term
 from modelyard.preprocessors.log_mel import LEAST_POWER, RANGE, RATE, LogMel
 
 _HEADER = 44  # bytes: the shortest that a WAV file has, and more than the decoder reads without looking
+_SEARCHED = 2**18  # bytes, for a WAV file's format, which may follow its metadata
 
 
 def samples_of(stream: Term) -> Term:
     """Mono samples at 16 kHz, [1, n], from the bytes of a WAV, FLAC or MP3 file, [1, n]."""
-    stream = stream.checked(stream.size(1) >= _HEADER, "audio_stream is too short to be an audio file")
+    data = _long_enough(_untagged(_long_enough(stream.reshape(-1))))
     # The decoder would take any further channels for more time.
-    stream = stream.checked(_channels(stream.reshape(-1)) <= 2, "the audio has more than two channels")
-    return stream.script.op("ai.onnx.contrib:AudioDecoder", stream, downsampling_rate=RATE, stereo_to_mono=1)
+    data = data.checked(_channels(data) <= 2, "the audio has more than two channels")
+    return data.script.op("ai.onnx.contrib:AudioDecoder", data, downsampling_rate=RATE, stereo_to_mono=1)
 
 
 def features_of(samples: Term, log_mel: LogMel) -> Term:
@@ -31,17 +32,26 @@ def features_of(samples: Term, log_mel: LogMel) -> Term:
     return (s.op("Max", levels, s.op("ReduceMax", levels) - float(RANGE)) + 4.0) / 4.0
 
 
+def _long_enough(data: Term) -> Term:
+    return data.checked(data.size() >= _HEADER, "audio_stream is too short to be an audio file")
+
+
+def _begins_with(data: Term, mark: bytes) -> Term:
+    return data.cut(0, len(mark)).cast(np.int64).equals(list(mark)).all()
+
+
+def _untagged(data: Term) -> Term:
+    """Most MP3 files begin with an ID3 tag, which the decoder does not know. Its size has seven bits to a byte."""
+    s, head = data.script, data.cut(0, 10).cast(np.int64)
+    has_footer = head.take(5) / 16 % 2
+    size = s.op("ReduceSum", head.cut(6) * [2**21, 2**14, 2**7, 1]) + (has_footer + 1) * 10
+    return data.cut(s.where(_begins_with(data, b"ID3"), size, 0))
+
+
 def _channels(data: Term) -> Term:
-    """As a FLAC or WAV file states them. MP3 has two at most."""
-    s = data.script
-    head = data.cut(stop=4096).cast(np.int64)
-    padded = head.pad(0, 12)
-
-    def is_at_each_place(mark: bytes) -> Term:
-        found = [padded.cut(place, place - 12).equals(byte) for place, byte in enumerate(mark)]
-        return found[0] & found[1] & found[2] & found[3]
-
-    form = is_at_each_place(b"fmt ")
-    of_wav = padded.take(s.op("ArgMax", form.cast(np.int32), keepdims=0) + 10) * form.any().cast(np.int64)
-    of_flac = (head.take(20) / 2 % 8 + 1) * is_at_each_place(b"fLaC").take(0).cast(np.int64)
-    return s.where(is_at_each_place(b"RIFF").take(0), of_wav, of_flac)
+    """As a WAV or FLAC file states them. MP3 has two at most."""
+    s, head = data.script, data.cut(0, _SEARCHED).cast(np.int64).pad(0, 12)
+    f, m, t, space = (head.cut(place, place - 12).equals(byte) for place, byte in enumerate(b"fmt "))
+    form = s.op("ArgMax", (f & m & t & space).cast(np.int32), keepdims=0)
+    of_wav, of_flac = head.take(form + 10) + head.take(form + 11) * 256, head.take(20) / 2 % 8 + 1
+    return s.where(_begins_with(data, b"RIFF"), of_wav, s.where(_begins_with(data, b"fLaC"), of_flac, 2))
