@@ -64,7 +64,7 @@ class SpeechFilePipeline(Pipeline):
             rest = rest.part(reached)
         return {
             "text": "".join(words.rstrip() for _, words in segments).strip(),
-            "language": language if segments or not self.manifest.languages else options.language,
+            "language": language,
             "duration": len(inputs) / RATE,
             "segments": [{"start": part.start, "end": part.end, "text": words.strip()} for part, words in segments],
         }

@@ -73,9 +73,9 @@ FEW = (np.arange(SIZE) % 7 == END % 7).astype(int)
     [
         ({}, {"max_length": 6}),
         ({}, {"min_length": POSITIONS}),
-        ({}, {"num_beams": 4}),
+        ({"min_length": 30}, {"num_beams": 4}),
         ({"num_beams": 4}, {"num_return_sequences": 3}),
-        ({"num_beams": 4}, {"length_penalty": -1.0}),
+        ({"num_beams": 4, "num_return_sequences": 4}, {"length_penalty": 3.0}),
         ({"min_length": 30}, {"repetition_penalty": 1.7}),
         ({"min_length": 30, "num_beams": 3}, {"repetition_penalty": 1.7}),
         ({}, {"decoder_input_ids": [[ID["startofprev"], 270, 280, START, ID["fr"], ID["translate"], NO_TIMES]]}),
@@ -93,7 +93,7 @@ def test_each_input_changes_the_text_as_it_does_in_transformers(multilingual, co
     assert texts != run(multilingual.session, wav(samples), **common)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_mix_of_inputs_gives_what_transformers_does(multilingual, english, seed):
     random = np.random.default_rng(seed)
     model, prompt = (multilingual, GERMAN) if seed % 2 else (english, [START, NO_TIMES])

@@ -11,7 +11,8 @@ _SEARCHED = 2**18  # bytes, for a WAV file's format, which may follow its metada
 
 def samples_of(stream: Term) -> Term:
     """Mono samples at 16 kHz, [1, n], from the bytes of a WAV, FLAC or MP3 file, [1, n]."""
-    data = _long_enough(_untagged(_long_enough(stream.reshape(-1))))
+    data = _untagged(stream.reshape(-1))
+    data = data.checked(data.size() >= _HEADER, "audio_stream is too short to be an audio file")
     # The decoder would take any further channels for more time.
     data = data.checked(_channels(data) <= 2, "the audio has more than two channels")
     return data.script.op("ai.onnx.contrib:AudioDecoder", data, downsampling_rate=RATE, stereo_to_mono=1)
@@ -32,20 +33,16 @@ def features_of(samples: Term, log_mel: LogMel) -> Term:
     return (s.op("Max", levels, s.op("ReduceMax", levels) - float(RANGE)) + 4.0) / 4.0
 
 
-def _long_enough(data: Term) -> Term:
-    return data.checked(data.size() >= _HEADER, "audio_stream is too short to be an audio file")
-
-
-def _begins_with(data: Term, mark: bytes) -> Term:
-    return data.cut(0, len(mark)).cast(np.int64).equals(list(mark)).all()
+def _begins_with(head: Term, mark: bytes) -> Term:
+    return head.cut(0, len(mark)).equals(list(mark)).all()
 
 
 def _untagged(data: Term) -> Term:
     """Most MP3 files begin with an ID3 tag, which the decoder does not know. Its size has seven bits to a byte."""
-    s, head = data.script, data.cut(0, 10).cast(np.int64)
+    s, head = data.script, data.script.join(data.cut(0, 10).cast(np.int64), [0] * 10)
     has_footer = head.take(5) / 16 % 2
-    size = s.op("ReduceSum", head.cut(6) * [2**21, 2**14, 2**7, 1]) + (has_footer + 1) * 10
-    return data.cut(s.where(_begins_with(data, b"ID3"), size, 0))
+    size = s.op("ReduceSum", head.cut(6, 10) * [2**21, 2**14, 2**7, 1]) + (has_footer + 1) * 10
+    return data.cut(s.where(_begins_with(head, b"ID3"), size, 0))
 
 
 def _channels(data: Term) -> Term:
@@ -54,4 +51,4 @@ def _channels(data: Term) -> Term:
     f, m, t, space = (head.cut(place, place - 12).equals(byte) for place, byte in enumerate(b"fmt "))
     form = s.op("ArgMax", (f & m & t & space).cast(np.int32), keepdims=0)
     of_wav, of_flac = head.take(form + 10) + head.take(form + 11) * 256, head.take(20) / 2 % 8 + 1
-    return s.where(_begins_with(data, b"RIFF"), of_wav, s.where(_begins_with(data, b"fLaC"), of_flac, 2))
+    return s.where(_begins_with(head, b"RIFF"), of_wav, s.where(_begins_with(head, b"fLaC"), of_flac, 2))

@@ -26,4 +26,4 @@ def check_language(manifest: Manifest, language: str | None, *, translate: bool)
     if not manifest.languages and (translate or language not in (None, "en")):
         raise ConfigError("This model knows English alone, so it takes no other language, and cannot translate.")
     if manifest.languages and language and language not in manifest.languages:
-        raise ConfigError(f"This model has no token for {LANGUAGES[language]}.")
+        raise ConfigError(f"This model has no token for {LANGUAGES[language].title()}.")
