@@ -33,11 +33,12 @@ def pipeline_keywords(target: str, model: str | None, settings: list[str] | None
     keywords = parse_settings(settings or [])
 
     from modelyard.config import SUFFIXES
+    from modelyard.hub.onnx_files import is_onnx
     from modelyard.registry import PIPELINES
 
     if Path(target).suffix.lower() in SUFFIXES:
         return {"config": target, "model": model, **keywords}
-    if target in PIPELINES.modules or not ("/" in target or Path(target).is_dir()):
+    if target in PIPELINES.modules or not ("/" in target or is_onnx(target) or Path(target).is_dir()):
         return {"task": target, "model": model, **keywords}
     if model is not None:
         raise typer.BadParameter(f"{target} names a model already. Put a task in its place.", param_hint="--model")
