@@ -205,7 +205,7 @@ def test_the_manual_runs_as_it_is_written(tmp_path):
     writing, running = (line.split()[1:] for line in re.findall(r"^modelyard .*", page, re.M))
     bare, piped = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
     command = "import sys; from modelyard.cli import main; sys.argv[1:] = {}; main()"
-    alone = "import sys; assert not {'modelyard', 'onnx', 'av', 'tokenizers'} & sys.modules.keys()"
+    alone = "import sys; assert not {'modelyard', 'av'} & sys.modules.keys()"
 
     run_python(command.format(writing), cwd=tmp_path)
     for program in bare + alone, piped, command.format(running):

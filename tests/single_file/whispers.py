@@ -34,8 +34,8 @@ def save_whisper(folder, *, bins=80, multilingual=True):
     positions = {"max_source_positions": SECONDS * 50, "max_target_positions": POSITIONS}
     config = WhisperConfig(vocab_size=SIZE, num_mel_bins=bins, d_model=64, **stacks, **positions, **tokens)
     model = randomize(WhisperForConditionalGeneration(config))
-    with torch.no_grad():  # so that what is written varies with the position, and ends now and then
-        model.model.decoder.embed_positions.weight *= 30
+    with torch.no_grad():  # so that the text varies, is unsure enough for beams to matter, and ends now and then
+        model.model.decoder.embed_positions.weight *= 5
         model.model.decoder.embed_tokens.weight[END] *= 2
     model.generation_config = GenerationConfig(**tokens, is_multilingual=multilingual, max_initial_timestamp_index=5)
     model.save_pretrained(folder)

@@ -33,7 +33,7 @@ class Term:
         return self.script.op("Not", self)
 
     def within(self, least: Any, most: Any) -> "Term":
-        return (self >= least) & (self <= most)
+        return self.script.op("And", self >= least, self <= most)
 
     def cast(self, dtype: DTypeLike) -> "Term":
         return self.script.op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
