@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar, copy_context
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models.lookup import Source, open_source
 from modelyard.registry import MODELS, build_from_cfg
-from modelyard.registry.arguments import from_folder, named_parameters, offered
+from modelyard.registry.arguments import from_folder, offered
 from modelyard.runtime.devices import choose_device
 from modelyard.tasks import canonical
 
@@ -27,9 +27,6 @@ class Model:
     """
 
     device = "cpu"
-
-    backend: ClassVar[str] = "onnx"
-    """The one value that the `backend` option may have, unless the constructor names that option itself."""
 
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         self.model_dir = str(model_dir)
@@ -101,8 +98,8 @@ def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     repository = source.repository
     known = () if cls.__init__ is Model.__init__ else LoadOptions.model_fields
     options = {**from_folder(cls, source.folder_config.model, known), **source.options}
-    if options.get("backend") not in (None, cls.backend) and "backend" not in named_parameters(cls):
-        raise ConfigError(f"{cls.__name__} cannot run on backend={options['backend']!r}. Leave that option out.")
+    if options.get("backend") == "torch" and hasattr(cls, "recipes"):  # it builds graphs, and nothing stood in for it
+        raise ConfigError(f"{cls.__name__} cannot run on backend='torch'. Leave that option out.")
     repository.fetch(cls.files(repository))
     arguments = {**options, "type": cls, "model_dir": str(repository.folder)}
     context = copy_context()

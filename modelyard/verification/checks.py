@@ -1,14 +1,15 @@
 """Runs random batches and real text through a pipeline's model and through the reference."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from modelyard.config import FolderConfig
-from modelyard.errors import ConfigError, ModelError
+from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Array
 from modelyard.hub import open_repository
 from modelyard.models import EncoderDecoderModel, EncoderModel, Model
@@ -16,10 +17,13 @@ from modelyard.models.generating import GeneratingModel
 from modelyard.models.pytorch.architectures import TransformersEncoder, TransformersGenerator, TransformersSeq2Seq
 from modelyard.pipelines import Pipeline
 from modelyard.pipelines.sentence_embedding import SentenceEmbeddingPipeline
-from modelyard.preprocessors import TextPreprocessor
+from modelyard.pipelines.speech_recognition import SpeechRecognitionPipeline
+from modelyard.preprocessors import Preprocessor, TextPreprocessor
+from modelyard.preprocessors.audio import AudioPreprocessor
 from modelyard.preprocessors.base import steps_of
 from modelyard.verification.references import Reference, Rows
 from modelyard.verification.report import TOLERANCES, Check, Report, Tolerance, VerificationError
+from modelyard.verification.speech import compare_speech, for_speech
 
 TEXTS = (
     "The ferry leaves the harbour at dawn, and by noon the islands have sunk below the horizon.",
@@ -37,33 +41,49 @@ Generator = GeneratingModel | TransformersGenerator
 Seq2Seq = EncoderDecoderModel | TransformersSeq2Seq
 
 
-def verify(pipe: Pipeline, *, reference: str | os.PathLike[str] | None = None, texts: Sequence[str] = TEXTS) -> Report:
+def verify(
+    pipe: Pipeline,
+    *,
+    reference: str | os.PathLike[str] | None = None,
+    texts: Sequence[str] = TEXTS,
+    audio: Sequence[Any] | None = None,
+) -> Report:
     """Compare a pipeline with transformers, and raise `VerificationError` if it differs by more than its precision may.
 
-    `reference` names the source model. It is needed only for an export whose source was a local folder.
+    `reference` names the source model. It is needed only for an export whose source was a local folder. For speech,
+    `audio` lists recordings whose first windows are used in the place of synthetic sound.
     """
     model, steps = pipe.model, steps_of(pipe.preprocessor)
-    if not isinstance(model, Generator | Encoder) or not (steps and isinstance(steps[-1], TextPreprocessor)):
+    last, hears = steps[-1] if steps else None, isinstance(pipe, SpeechRecognitionPipeline)
+    if not isinstance(model, Generator | Encoder) or not isinstance(last, TextPreprocessor | AudioPreprocessor):
         raise ConfigError(f"{pipe.task} has no reference to be verified against.")
     if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise ConfigError("texts is a list of one or more texts, none of them blank.")
+    if audio is not None and not (hears and isinstance(audio, list | tuple) and 0 < len(audio) <= len(RANDOM_LENGTHS)):
+        raise ConfigError(f"audio is a list of 1 to {len(RANDOM_LENGTHS)} recordings, for speech recognition alone.")
     pipe._check_open()
-    folder = _source_folder(model, steps[-1], reference)
-    theirs = Reference(folder)
+    theirs = Reference(_source_folder(model, last, reference))
     floats_only = isinstance(model, Encoder) and model.device == "cpu" and model.precision != "fp16"
     tolerance = TOLERANCES["fp32" if floats_only else model.precision]
 
-    real = [steps[-1].encode(text) for text in texts]
-    checks = [Check("token ids", real == theirs.token_ids(texts))]
+    if isinstance(last, TextPreprocessor):
+        real = [last.encode(text) for text in texts]
+    else:  # the special tokens of a transcript come from its prompt
+        real = [last.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    checks = [Check("token ids", real == theirs.token_ids(texts, add_special_tokens=not hears))]
     random = np.random.default_rng(0)
-    limit = model.max_input_tokens if isinstance(model, Encoder) else model.max_positions
+    limit = min(getattr(model, name) for name in ("max_input_tokens", "max_positions") if hasattr(model, name))
     batches = {
         "random padded batch": [
             random.integers(model.vocabulary_size, size=n).tolist()[:limit] for n in RANDOM_LENGTHS
         ],
         "real text": [row[:limit] for row in real if row],
     }
-    checks += _compare_graphs(model, theirs, batches, tolerance)
+    if isinstance(pipe, SpeechRecognitionPipeline):
+        tolerance = for_speech(tolerance)
+        checks += compare_speech(pipe, theirs, audio, batches, tolerance)
+    else:
+        checks += _compare_graphs(model, theirs, batches, tolerance)
     if isinstance(pipe, SentenceEmbeddingPipeline) and len(steps) == 1:
         checks.append(_compare_vectors(pipe, theirs, list(texts), tolerance))
 
@@ -79,7 +99,7 @@ def _compare_graphs(
     if isinstance(model, Encoder):
         encoder = theirs.load(TransformersEncoder.auto_class(model.checkpoint_config) or "AutoModel")
         for name, rows in batches.items():
-            yield _check(name, partial(model, rows), theirs.hidden_states(encoder, rows), tolerance)
+            yield Check.measure(name, partial(model, rows), theirs.hidden_states(encoder, rows), tolerance)
         return
 
     generator = theirs.load("AutoModelForSeq2SeqLM" if isinstance(model, Seq2Seq) else "AutoModelForCausalLM")
@@ -88,7 +108,7 @@ def _compare_graphs(
         if isinstance(model, Seq2Seq):
             sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
         ours = partial(model.batch_logits, rows, sources or [None] * len(rows))
-        yield _check(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
+        yield Check.measure(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
 
 
 def _compare_vectors(pipe: Pipeline, theirs: Reference, texts: list[str], tolerance: Tolerance) -> Check:
@@ -97,19 +117,10 @@ def _compare_vectors(pipe: Pipeline, theirs: Reference, texts: list[str], tolera
         return [result["text_embedding"] for result in results]
 
     options = {key: value for key, value in pipe.config["pipeline"].items() if key in _SENTENCE_OPTIONS}
-    return _check("sentence vectors", ours, theirs.sentence_vectors(texts, **options), tolerance)
+    return Check.measure("sentence vectors", ours, theirs.sentence_vectors(texts, **options), tolerance)
 
 
-def _check(
-    name: str, ours: Callable[[], list[Array]], theirs: list[Array], tolerance: Tolerance, *, logits: bool = False
-) -> Check:
-    try:
-        return Check.compare(name, ours(), theirs, tolerance, logits=logits)
-    except ModelError as error:  # a graph that fails, or gives NaN, is a finding
-        return Check(name, passed=False, problem=str(error))
-
-
-def _source_folder(model: Model, text: TextPreprocessor, named: str | os.PathLike[str] | None) -> Path:
+def _source_folder(model: Model, preprocessor: Preprocessor, named: str | os.PathLike[str] | None) -> Path:
     export = FolderConfig.read(Path(model.model_dir)).export
     if named is not None:
         repository = open_repository(named)
@@ -119,5 +130,5 @@ def _source_folder(model: Model, text: TextPreprocessor, named: str | os.PathLik
         repository = open_repository(export.source, revision=export.revision)
     else:
         raise ConfigError(f"{model.model_dir} was exported from a local folder. Name that folder as the reference.")
-    repository.fetch([*model.files(repository), *text.files(repository)])
+    repository.fetch([*model.files(repository), *preprocessor.files(repository)])
     return repository.folder

@@ -1,12 +1,12 @@
 """What was measured, and how much of it each precision may have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from modelyard.errors import ModelyardError
+from modelyard.errors import ModelError, ModelyardError
 from modelyard.generation.search import log_softmax
 from modelyard.graphs.graph import Array
 
@@ -53,6 +53,21 @@ class Check:
         agreement = float((found.argmax(axis=1) == expected.argmax(axis=1)).mean())
         agrees = agreement + 1 / len(found) >= tolerance.agreement  # one position may be a tie, however few there are
         return cls(name, close and kl <= tolerance.kl and agrees, difference, kl, agreement)
+
+    @classmethod
+    def measure(
+        cls,
+        name: str,
+        ours: Callable[[], Sequence[Array]],
+        theirs: Sequence[Array],
+        tolerance: Tolerance,
+        *,
+        logits: bool = False,
+    ) -> Self:
+        try:
+            return cls.compare(name, ours(), theirs, tolerance, logits=logits)
+        except ModelError as error:  # a graph that fails, or gives NaN, is a finding
+            return cls(name, passed=False, problem=str(error))
 
     def __str__(self) -> str:
         figures = [

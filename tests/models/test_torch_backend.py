@@ -147,7 +147,7 @@ def test_an_architecture_with_a_graph_runs_on_torch_only_when_asked(tiny_llama, 
     save_t5(tmp_path)
     for task, folder in [(GENERATION, tiny_llama), (TEXT2TEXT, tmp_path)]:
         graph, eager = load(task, folder), on_torch(task, folder)
-        assert (graph.model.backend, eager.model.backend) == ("onnx", "torch")
+        assert (hasattr(graph.model, "sessions"), hasattr(eager.model, "module")) == (True, True)
         assert eager(PROMPTS, max_new_tokens=8) == graph(PROMPTS, max_new_tokens=8)
     assert_close(*(each(FEATURES, tmp_path)("fox")["text_embedding"] for each in (load, on_torch)))
 

@@ -1,7 +1,7 @@
 import onnx
 from onnx import numpy_helper
 
-_FEED_FORWARD_OUTPUTS = ("DenseReluDense.wo", "0.output.dense", "down_proj")
+_FEED_FORWARD_OUTPUTS = ("DenseReluDense.wo", "0.output.dense", "down_proj", "fc2")
 
 
 def damage(path, factor):

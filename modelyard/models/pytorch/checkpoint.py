@@ -22,8 +22,6 @@ UNSTATED_POSITIONS = 4096  # for architectures whose positions have no end
 class TransformersModel(Model):
     """It stands in when the user asks for `backend="torch"`, and for an architecture that has no class of its own."""
 
-    backend = "torch"
-
     kind: ClassVar[str]  # for messages
     tasks: ClassVar[tuple[str, ...]]
     encoder_decoder: ClassVar[bool | None]  # whether its checkpoints are; None for either

@@ -26,8 +26,6 @@ class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
     on that device and run without gradients, while its other hooks see NumPy arrays.
     """
 
-    backend = "torch"
-
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         torch.nn.Module.__init__(self)
         super().__init__(model_dir, device="cpu", **options)
