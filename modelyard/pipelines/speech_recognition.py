@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-from modelyard.errors import ConfigError, ModelError
+from modelyard.errors import ConfigError, ModelError, warn
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.calls import Call
 from modelyard.pipelines.items import Failure, attempt, unwrap
+from modelyard.pipelines.speech.attempts import Writer
+from modelyard.pipelines.speech.context import Context
 from modelyard.pipelines.speech.controls import Controls
 from modelyard.pipelines.speech.listener import Listener
 from modelyard.pipelines.speech.options import SpeechOptions
@@ -19,6 +21,7 @@ from modelyard.preprocessors.audio_signals import Recording
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.log_mel import RATE
 from modelyard.registry import PIPELINES
+from modelyard.runtime import cancellation
 from modelyard.tasks import Tasks
 
 DEFAULT_BATCH_SIZE = 8  # windows
@@ -46,14 +49,16 @@ class SpeechRecognitionPipeline(Pipeline):
             result: Transcribed = unwrap(deque(progress, maxlen=1)[0]).result()
         return result
 
-    def stream(self, inputs: Recording, options: SpeechOptions) -> Generator[Mapping[str, Any], None, None]:
-        text, count, position, chunks = "", 0, 0.0, 0
+    def stream(
+        self, inputs: Recording, options: SpeechOptions, batch_size: int = DEFAULT_BATCH_SIZE
+    ) -> Generator[Mapping[str, Any], None, None]:
+        text, count, position, ahead = "", 0, 0.0, 1
 
-        def batch_size() -> int:
+        def at_once() -> int:
             """The first text should come soon. A source of unknown length may be live, and is never read ahead."""
-            return min(2**chunks, DEFAULT_BATCH_SIZE) if inputs.duration else 1
+            return ahead if inputs.duration else 1
 
-        with contextlib.closing(self._transcribe([inputs], options, batch_size)) as progress:
+        with contextlib.closing(self._transcribe([inputs], options, at_once)) as progress:
             for transcript in map(unwrap, progress):
                 chunk = {
                     "delta": transcript.text[len(text) :],
@@ -65,7 +70,7 @@ class SpeechRecognitionPipeline(Pipeline):
                 elif transcript.position > position:
                     yield {**chunk, "segments": transcript.segments[count:], "duration": inputs.duration}
                     text, count, position = transcript.text, len(transcript.segments), transcript.position
-                    chunks = min(chunks + 1, DEFAULT_BATCH_SIZE)
+                    ahead = min(2 * ahead, batch_size)
 
     def export(self, folder: str | os.PathLike[str], *, single_file: bool = False, **options: Any) -> None:
         """With `single_file`, write one .onnx file that goes from an audio file's bytes to text."""
@@ -74,6 +79,18 @@ class SpeechRecognitionPipeline(Pipeline):
         from modelyard.pipelines.single_file.export import export_single_file
 
         return export_single_file(self, folder, options)
+
+    def _plan(self, given: Mapping[str, Any]) -> Call:
+        """What this model cannot do is refused once for the call, and not for each recording."""
+        call = super()._plan(given)
+        if options := call.forward.get("options"):
+            self.controls.check(options.language, translate=options.translate)
+            context = Context(self._writer(options))
+            if len(context.prompt) > context.room:
+                warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
+        if call.handling.batch_size and not self._overrides("stream", SpeechRecognitionPipeline):
+            return call._replace(stream={**call.stream, "batch_size": call.handling.batch_size})
+        return call
 
     def _forward_all(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
         if self._overrides("forward", SpeechRecognitionPipeline) or "options" not in call.forward:
@@ -93,6 +110,8 @@ class SpeechRecognitionPipeline(Pipeline):
         recordings = iter(recordings)
         try:
             while True:
+                self._check_open()
+                cancellation.check()  # hours of silence never reach the engine, which checks too
                 transcripts = [each for each in queue if isinstance(each, Transcript)]
                 for transcript in transcripts:
                     transcript.advance()
@@ -116,8 +135,11 @@ class SpeechRecognitionPipeline(Pipeline):
                 if isinstance(each, Transcript):
                     each.close()
 
+    def _writer(self, options: SpeechOptions) -> Writer:
+        return Writer(self.model, self.tokenizer, self.controls, options)
+
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
-        listener = Listener(self.model, self.audio, self.controls, options)
+        listener = Listener(self._writer(options), self.audio.log_mel)
         size = self.audio.log_mel.chunk_length * RATE
         return Transcript(recording, listener, self.model.engine, size, options.max_duration)
 

@@ -18,7 +18,8 @@ RATES = range(1000, 768_001)
 class Recording(NamedTuple):
     name: str  # for messages
     blocks: Generator[Samples, None, None]
-    duration: float | None  # in seconds, where it is stated ahead
+    duration: float | None  # in seconds, where it is known ahead
+    guessed: bool = False  # whether `duration` is an estimate
 
 
 def from_array(array: Any, rate: Any) -> Recording:

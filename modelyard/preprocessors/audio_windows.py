@@ -15,6 +15,8 @@ FRAME = RATE // 50  # samples: the step of the model's timestamps
 
 _AUDIBLE, _NOTHING = -45, -85  # dB of full scale. Between them, sound is what stands out from the noise floor
 _STANDS_OUT = 6  # dB
+_NEAR_THE_PEAKS = 15  # dB
+_CLICK, _FEW_WORDS = 8, 40  # frames
 _LONG_SILENCE, _MARGIN = 100, 25  # frames: an edge that is silent for longer than the one is trimmed to the other
 
 
@@ -41,9 +43,16 @@ class Window(NamedTuple):
         return levels > min(_AUDIBLE, floor + _STANDS_OUT)
 
     def is_steady(self) -> bool:
-        """Whether its loudness never moves, as that of a hum or a hiss, where speech rises and falls."""
+        """Whether its loudness never moves, but for a click: it is a hum or a hiss, where speech rises and falls."""
         levels = _levels(self.samples, 5)
-        return bool(levels.max() < np.percentile(levels, 10) + _STANDS_OUT)
+        return bool((levels > np.percentile(levels, 10) + _STANDS_OUT).sum() < _CLICK)
+
+    def speech_remains_until(self) -> int:
+        """The last frame after which there are still a few words' worth of sound, about as loud as the rest."""
+        levels = _levels(self.samples, 5)
+        floor, peaks = np.percentile(levels, [10, 90])
+        loud = np.flatnonzero(levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS))
+        return int(loud[-_FEW_WORDS]) if len(loud) >= _FEW_WORDS else 0
 
     def pause(self, earliest: float, latest: float) -> int:
         """The best place for a cut between two fractions of its length: the quietest, and of equals the last."""

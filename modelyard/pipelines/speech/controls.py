@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelyard.errors import ModelError
+from modelyard.errors import ConfigError, ModelError
 from modelyard.generation.decoder import Logits
 from modelyard.pipelines.languages import LANGUAGES
 from modelyard.preprocessors import Tokenizer
@@ -37,6 +37,13 @@ class Controls:
             found = {code: tokenizer.encode(f"<|{code}|>", add_special_tokens=False) for code in LANGUAGES}
             self.languages = {code: ids[0] for code, ids in found.items() if len(ids) == 1}
 
+    def check(self, language: str | None, *, translate: bool) -> None:
+        if translate and not self.languages:
+            raise ConfigError("This model cannot translate: it knows English alone. Use a multilingual one.")
+        if language and language not in (self.languages or ["en"]):
+            limit = "has no token for it" if self.languages else "knows English alone"
+            raise ConfigError(f"This model cannot transcribe {LANGUAGES[language].title()}: it {limit}.")
+
     def prompt(self, language: str, *, translate: bool, timestamps: bool, context: Sequence[int] = ()) -> list[int]:
         """`context` is text that the model takes for what was said before."""
         task = [self.languages[language], self.translate if translate else self.transcribe] if self.languages else []
@@ -52,6 +59,7 @@ class TimestampRule:
 
     controls: Controls
     prompt_length: int
+    go_on_until: int = 0  # a segment that opens before this frame may not be left empty
 
     def __call__(self, tokens: Sequence[int], scores: Logits) -> None:
         controls, first = self.controls, self.controls.first_time
@@ -68,6 +76,8 @@ class TimestampRule:
             scores[first : latest + 1] = -np.inf
         elif len(written) == 1 or written[-2] >= first:  # a segment has opened
             scores[first:] = -np.inf
+            if len(written) > 1 and latest - first < self.go_on_until:
+                scores[controls.end : first] = -np.inf
         else:  # a segment has closed
             scores[: controls.end] = scores[first:latest] = -np.inf
 

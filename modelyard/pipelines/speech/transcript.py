@@ -6,7 +6,8 @@ from typing import TypedDict
 
 from modelyard.errors import InputError
 from modelyard.generation import Engine, Request
-from modelyard.pipelines.speech.listener import Listener, Work
+from modelyard.pipelines.speech.attempts import Work
+from modelyard.pipelines.speech.listener import Listener
 from modelyard.pipelines.speech.segments import Segment
 from modelyard.preprocessors.audio_signals import Recording
 from modelyard.preprocessors.audio_windows import Window, windows
@@ -109,9 +110,9 @@ class Transcript:
 
 def _limited(recording: Recording, seconds: float | None) -> Iterator[Samples]:
     """A stated length is refused at once. A file may also state none, or a false one."""
-    count = 0
+    count, stated = 0, 0 if recording.guessed else recording.duration or 0
     for block in recording.blocks:
         count += len(block)
-        if seconds and max(recording.duration or 0, count / RATE) > seconds:
+        if seconds and max(stated, count / RATE) > seconds:
             raise InputError(f"{recording.name} is longer than the limit of {seconds:,g} seconds.")
         yield block

@@ -42,7 +42,7 @@ def split_words(
         if not _is_punctuation(piece):
             words[-1].tokens = range(words[-1].tokens.start, offset + stop)
         first = stop
-    return words
+    return [word for word in words if word.text.strip()]
 
 
 def time_words(words: Sequence[Spoken], tokens: Sequence[int], starts: Sequence[int], logits: Logits) -> None:
