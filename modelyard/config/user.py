@@ -3,15 +3,33 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from modelyard.config.formats import parse_file
 from modelyard.config.imports import import_listed
 from modelyard.config.paths import anchored_model, anchored_path
 from modelyard.config.records import Record, check
 from modelyard.errors import ConfigError, blaming
+
+
+class Megatron(Record):
+    """ModelScope's way to ask for ranks."""
+
+    world_size: int | None = Field(None, ge=1, le=64)
+    tensor_model_parallel_size: int | None = Field(None, ge=1, le=64)
+    checkpoint_tensor_model_parallel_size: PositiveInt | None = None  # the model's folder has the last word on this
+
+    @model_validator(mode="after")
+    def _tensor_parallel_only(self) -> Self:
+        if self.tensor_model_parallel_size not in (None, self.ranks):
+            raise ValueError("ranks only split tensors, so tensor_model_parallel_size must equal world_size")
+        return self
+
+    @property
+    def ranks(self) -> int | None:
+        return self.world_size or self.tensor_model_parallel_size
 
 
 class UserConfig(Record):
@@ -23,6 +41,7 @@ class UserConfig(Record):
     pipeline: dict[str, Any] = {}
     preprocessor: list[Any] = []  # each a mapping with a `type`, or a callable
     framework: str | None = None  # ModelScope's configs have it; every graph here runs on ONNX Runtime
+    megatron: dict[str, Any] = {}
 
     @field_validator("model", mode="before")
     @classmethod
@@ -64,7 +83,17 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tu
         raise ConfigError(f"config is a path or a mapping, not {type(config).__name__}.")
     with blaming(f"{origin}: 'imports'"):
         imports = [import_listed(entry, folder.absolute()) for entry in checked.imports]
-    return checked.model_copy(update={"imports": imports}), origin
+    return checked.model_copy(update={"imports": imports, "model": _with_ranks(checked, origin)}), origin
+
+
+def _with_ranks(config: UserConfig, origin: str) -> dict[str, Any]:
+    """The `model` section, with the world size that the `megatron` section asks for."""
+    ranks = check(Megatron, config.megatron, origin=origin, prefix="megatron.").ranks
+    if ranks is None:
+        return config.model
+    if (own := config.model.get("world_size")) not in (None, ranks):
+        raise ConfigError(f"{origin}: 'model.world_size' is {own!r}, but 'megatron' asks for {ranks}. Keep one.")
+    return {**config.model, "world_size": ranks}
 
 
 def _anchored(config: UserConfig, folder: Path) -> UserConfig:

@@ -72,6 +72,10 @@ def test_a_hub_id_is_left_alone(write, source):
         ({"model": {"revison": "main"}}, ["'model.revison'", "Did you mean 'revision'"]),
         ({"model": {"precision": "int7"}}, ["'model.precision' is 'int7'", "'int8'"]),
         ({"model": {"type": "lama"}}, ["'model.type'", "Did you mean 'llama'"]),
+        ({"megatron": {"wordl_size": 2}}, ["'megatron.wordl_size'", "Did you mean 'world_size'"]),
+        ({"megatron": {"world_size": 0}}, ["'megatron.world_size' is 0"]),
+        ({"megatron": {"world_size": 4, "tensor_model_parallel_size": 2}}, ["must equal world_size"]),
+        ({"megatron": {"world_size": 2}, "model": {"world_size": 1}}, ["'model.world_size' is 1", "asks for 2"]),
         ({"pipeline": {"max_new_token": 1}}, ["'pipeline.max_new_token'", "Did you mean 'max_new_tokens'"]),
         ({"pipeline": {"top_p": 2}}, ["'pipeline.top_p' is 2"]),
         ({"pipeline": {"precision": "int8"}}, ["'pipeline.precision'", "model section"]),
@@ -85,6 +89,18 @@ def test_a_mistake_names_the_file_the_key_and_what_is_near(write, tiny_llama, co
     with pytest.raises(ModelyardError) as caught:
         build_pipeline(model=tiny_llama, config=path)
     assert [part for part in (str(path), *fragments) if part not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("section", "model"),
+    [
+        ({"world_size": 2}, {"world_size": 2}),
+        ({"tensor_model_parallel_size": 2}, {"world_size": 2}),
+        ({"checkpoint_tensor_model_parallel_size": 2}, {}),
+    ],
+)
+def test_megatron_s_section_gives_the_world_size(section, model):
+    assert read_config({"megatron": section})[0].model == model
 
 
 def test_a_mistake_in_a_keyword_is_not_blamed_on_the_file(write, tiny_llama):

@@ -123,6 +123,17 @@ def test_modelscope_s_gpt3_config_builds_unchanged(test_data, tmp_path):
         assert alone(CHINESE[0], max_new_tokens=16)["token_ids"] == expected
 
 
+def test_modelscope_s_gpt3_config_serves_as_a_user_s_config(test_data, tmp_path):
+    config, folder = test_data / "configs/gpt3-from-docs.configuration.json", tmp_path / "gpt3"
+    save_gpt3(folder, save_causal(tmp_path / "gpt2", "gpt2"), shards=1)
+    chinese_tokenizer().save(str(folder / "tokenizer.json"))
+    alone = build_pipeline(model=folder, config=config, device="cpu", world_size=1, max_new_tokens=8)
+    assert alone.model.sessions
+    with build_pipeline(model=folder, config=config, device="cpu", max_new_tokens=8) as pipe:
+        assert len(pipe.model.ranks.pids) == pipe.config["model"]["world_size"] == 2
+        assert pipe(CHINESE[0]) == alone(CHINESE[0])
+
+
 def test_two_shards_run_on_four_ranks_in_fp16(tmp_path):
     gpt2 = save_causal(tmp_path / "gpt2", "gpt2")
     save_gpt3(tmp_path, gpt2, shards=2)
