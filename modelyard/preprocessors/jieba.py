@@ -10,7 +10,7 @@ from typing import Any
 
 from modelyard.errors import InputError
 from modelyard.preprocessors.text import TextPreprocessor
-from modelyard.preprocessors.tokenizer import Tokenizer, check_text
+from modelyard.preprocessors.tokenizer import Tokenizer, check_text, ids_of
 from modelyard.registry import PREPROCESSORS
 
 MAX_CHARACTERS = 200_000
@@ -44,8 +44,7 @@ class JiebaTokenizer(Tokenizer):
         else:  # from a chat template, which writes special tokens itself: they must not be cut
             pieces = self.special_pattern.split(text)
             words = [word for piece in pieces for word in ([piece] if piece in self.special_ids else self._cut(piece))]
-        ids: list[int] = backend.encode(words, is_pretokenized=True, add_special_tokens=add_special_tokens).ids
-        return ids
+        return ids_of(backend, words, is_pretokenized=True, add_special_tokens=add_special_tokens)
 
 
 @PREPROCESSORS.register_module("nlp", module_name="text-gen-jieba-tokenizer")

@@ -51,12 +51,12 @@ class Tokenizer:
     def lower(self, text: str) -> str:
         """The text in lower case, but for the spellings of special tokens."""
         pieces = self.special_pattern.split(text)
-        return "".join(piece if piece in self.special_ids else piece.lower() for piece in pieces)
+        # tokenizers lowers each character alone, where Python gives a sigma at the end of a word another form.
+        return "".join(each if each in self.special_ids else "".join(map(str.lower, each)) for each in pieces)
 
     def _encode(self, backend: Any, text: str, add_special_tokens: bool) -> list[int]:
         check_text(text, MAX_CHARACTERS)
-        ids: list[int] = backend.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+        return ids_of(backend, text, add_special_tokens=add_special_tokens)
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -75,6 +75,12 @@ class Tokenizer:
         backend = type(self._backend).from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         return backend
+
+
+def ids_of(backend: Any, text: str | list[str], **options: bool) -> list[int]:
+    """A batch of one, because `encode` holds the GIL, and so stops every other thread for as long as it runs."""
+    ids: list[int] = backend.encode_batch_fast([text], **options)[0].ids
+    return ids
 
 
 def check_text(text: str, limit: int) -> None:

@@ -93,6 +93,13 @@ def test_lowering_the_case_leaves_special_tokens_whole(folder):
     assert_same_vectors(folder, ["The FOX [SEP] The Dog [MASK]"])
 
 
+def test_lowering_the_case_gives_no_final_sigma(folder):
+    pieces = (folder / "vocab.txt").read_text("utf-8").split("\n")
+    (folder / "vocab.txt").write_text("\n".join([*pieces[:-2], "λησ", "λης"]), "utf-8")
+    save_sentence_files(folder, do_lower_case=True)
+    assert_same_vectors(folder, ["The ΛΗΣ", "The λης"])
+
+
 def test_a_folder_that_states_no_length_limit_is_not_cut(encoders, tmp_path):
     folder = shutil.copytree(encoders / "t5", tmp_path / "model")
     save_sentence_files(folder, max_seq_length=None)
