@@ -15,7 +15,7 @@ def _exported(folder, **settings):
 
 @pytest.fixture(scope="session")
 def multilingual(tmp_path_factory):
-    return _exported(tmp_path_factory.mktemp("multilingual"), bins=128)
+    return _exported(tmp_path_factory.mktemp("multilingual"), bins=128, ends=True)
 
 
 @pytest.fixture(scope="session")

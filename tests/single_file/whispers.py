@@ -18,8 +18,11 @@ SIZE = FIRST_TIME + SECONDS * 50 + 1
 SUPPRESSED, SUPPRESSED_FIRST = [*range(32), *range(127, 256), *range(END + 1, FIRST_TIME - 1)], [32, END]
 
 
-def save_whisper(folder, *, bins=80, multilingual=True):
-    """Save a checkpoint in `folder`, and return transformers' model as the reference."""
+def save_whisper(folder, *, bins=80, multilingual=True, ends=False):
+    """Save a checkpoint in `folder`, and return transformers' model as the reference.
+
+    With `ends`, the end token grows likelier with each position, and plain text has few times, which spell nothing.
+    """
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import GenerationConfig, WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
@@ -34,9 +37,13 @@ def save_whisper(folder, *, bins=80, multilingual=True):
     positions = {"max_source_positions": SECONDS * 50, "max_target_positions": POSITIONS}
     config = WhisperConfig(vocab_size=SIZE, num_mel_bins=bins, d_model=64, **stacks, **positions, **tokens)
     model = randomize(WhisperForConditionalGeneration(config))
-    with torch.no_grad():  # so that the text varies, is unsure enough for beams to matter, and ends now and then
-        model.model.decoder.embed_positions.weight *= 5
-        model.model.decoder.embed_tokens.weight[END] *= 2
+    places, words = model.model.decoder.embed_positions.weight, model.model.decoder.embed_tokens.weight
+    with torch.no_grad():  # so that the text varies, and is unsure enough for beams to matter
+        places *= 5
+        words[END] *= 2
+        if ends:
+            words[FIRST_TIME:] /= 2
+            places += torch.linspace(0, 5, POSITIONS)[:, None] * words[END]
     model.generation_config = GenerationConfig(**tokens, is_multilingual=multilingual, max_initial_timestamp_index=5)
     model.save_pretrained(folder)
     WhisperFeatureExtractor(feature_size=bins, chunk_length=SECONDS).save_pretrained(folder)
