@@ -2,6 +2,7 @@
 
 import configparser
 import json
+import os
 import shutil
 from importlib import metadata
 from pathlib import Path
@@ -14,8 +15,9 @@ from tests.checkpoints import save_causal
 from tests.generation.helpers import edit_json
 from tests.isolation import run_python
 
+ROOT = Path(__file__).parents[1]
 SETUP = configparser.ConfigParser()
-SETUP.read(Path(__file__).parents[1] / "setup.cfg")
+SETUP.read(ROOT / "setup.cfg")
 
 # Each use, and the extra that it must ask for. `cuda` brings libraries and no module, and is tested with the devices.
 USES = {
@@ -30,16 +32,21 @@ USES = {
     "import modelyard.server": "server",
     "from modelyard.integrations.ray.cluster import import_ray; import_ray()": "ray",
 }
+# As sitecustomize, it holds in the ranks' processes too.
+HIDE_MODULES = """
+import sys
+
+class Absent:
+    def find_spec(self, name, path=None, target=None):
+        if name in %r:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+sys.meta_path.insert(0, Absent())
+"""
 WITHOUT_EXTRAS = """
-    import importlib, json, pathlib, sys
+    import json, pathlib, sys
 
-    class Absent:
-        def find_spec(self, name, path=None, target=None):
-            if name in absent:
-                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-
-    llama, absent, uses = sys.argv[1], *map(json.loads, sys.argv[2:])
-    sys.meta_path.insert(0, Absent())
+    llama, uses = sys.argv[1], json.loads(sys.argv[2])
     import modelyard
     from modelyard import build_pipeline
     from modelyard.errors import MissingExtraError
@@ -84,7 +91,9 @@ def said(tiny_llama, tmp_path_factory):
     save_causal(folder / "gpt2", "gpt2")
     base, owners = {*base_install(), "modelyard"}, metadata.packages_distributions()
     absent = [module for module, names in owners.items() if base.isdisjoint(map(canonicalize_name, names))]
-    return json.loads(run_python(WITHOUT_EXTRAS, tiny_llama, json.dumps(absent), json.dumps(list(USES)), cwd=folder))
+    (folder / "sitecustomize.py").write_text(HIDE_MODULES % absent)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
+    return json.loads(run_python(WITHOUT_EXTRAS, tiny_llama, json.dumps(list(USES)), cwd=folder, env=environment))
 
 
 @pytest.mark.parametrize("use", USES)

@@ -85,7 +85,9 @@ class TransformersModel(Model):
         has_weights = any(file.startswith(("model.safetensors", "pytorch_model")) for file in source.repository.files)
         if not has_weights or cls.encoder_decoder not in (None, bool(config.get("is_encoder_decoder"))):
             return False
-        import_transformers(f"{name} is a {model_type} model, which has no ONNX graph here. Running it on torch")
+        import_transformers(
+            f"{name} has the model type {model_type}, which has no ONNX graph here. Running it on torch"
+        )
         if cls.auto_class(config) is None and not config.get("auto_map"):
             return False  # the registry's message names the tasks that it does serve
         cls._require_auto_class(config, name)
