@@ -112,6 +112,13 @@ def test_the_tutorial_quotes_the_package():
     assert [quote for quote in quotes if not any(quote in text for text in files)] == []
 
 
+def test_the_tutorial_leaves_out_no_line_of_code():
+    sources = [path.read_text(encoding="utf-8") for path in (EXAMPLE / "modelyard_example").glob("*.py")]
+    lines = {line for source in sources for line in source.splitlines()[1:]}  # the first is the docstring
+    assert lines
+    assert lines - set(TUTORIAL.splitlines()) == set()
+
+
 def test_it_uses_public_names_alone():
     trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (EXAMPLE / "modelyard_example").glob("*.py")]
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
