@@ -1,6 +1,7 @@
 """What the two ends of a file say about its length. FFmpeg takes most files that are cut short for shorter ones."""
 
 import re
+import struct
 
 HEAD, TAIL = 8192, 65_536  # bytes: where headers state a size, and the most that a page of Ogg holds
 
@@ -25,6 +26,8 @@ def stated_size(kind: str, head: bytes) -> int | None:
         size = int.from_bytes(head[place + 40 : place + 48], "little")
     elif kind == "mp3" and (tag := re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", head, re.DOTALL)):
         size = int.from_bytes(tag[1])
+    elif kind == "flv" and (entry := re.search(rb"\x08filesize\0([\x40-\x43].{7})", head, re.DOTALL)):
+        size = int(struct.unpack(">d", entry[1])[0])
     elif kind == "matroska" and (number := head.partition(_MATROSKA_SEGMENT)[2]):
         length = 9 - number[0].bit_length()  # its leading zeros say how long it is
         unknown = 2 ** (7 * length) - 1

@@ -64,6 +64,8 @@ class _Track:
                     yield frame
         except av.FFmpegError:
             damaged |= stated is None  # or else it may be a tag after the audio, and the length decides
+        except IndexError:  # PyAV's, once it has flushed this track, for a track that was not in the header
+            pass
         short = stated is not None and seconds < 0.998 * stated - 0.25
         if damaged or short or is_cut_short(self._kind, self._file.head, *self._file.end()):
             if not seconds:

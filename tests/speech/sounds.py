@@ -119,3 +119,13 @@ class Pipe(io.RawIOBase):
 
     def readinto(self, buffer):
         return self.content.readinto(memoryview(buffer)[: self._most])
+
+
+def assert_in_order(result):
+    """Segments, and their words, follow each other within the recording."""
+    times = [0]
+    for segment in result["segments"]:
+        inner = (word[edge] for word in segment.get("words", ()) for edge in ("start", "end"))
+        times += [segment["start"], *inner, segment["end"]]
+    times.append(result["duration"])
+    assert times == sorted(times)
