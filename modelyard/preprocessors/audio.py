@@ -65,7 +65,7 @@ def open_audio(data: Any) -> Recording:
         if not data.keys() >= {"array", "sampling_rate"}:
             raise InputError(f"Audio as a mapping needs the keys 'array' and 'sampling_rate', not {list(data)}.")
         return from_array(data["array"], data["sampling_rate"])
-    if hasattr(data, "__array__") and getattr(data, "ndim", 1):
+    if hasattr(data, "__array__") and getattr(data, "ndim", None) != 0:
         return from_array(data, RATE)
     raise InputError(
         "Audio is a path, bytes, a binary file, an array of 16 kHz samples, or a mapping with 'array' and "

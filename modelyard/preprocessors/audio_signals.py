@@ -97,7 +97,7 @@ def _frames_by_channels(array: Any) -> Any:
 
 def _scaled(block: Any) -> Samples:
     floats: Samples = block.astype(np.float32)
-    if block.dtype.kind == "f":
-        return floats
-    full = np.float32(2 ** (8 * block.itemsize - 1))
-    return floats / full - (block.dtype.kind == "u")
+    if block.dtype.kind != "f":
+        floats /= 2 ** (8 * block.itemsize - 1)
+        floats -= block.dtype.kind == "u"
+    return floats
