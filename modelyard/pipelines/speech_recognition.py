@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from modelyard.errors import ConfigError, ModelError, warn
 from modelyard.pipelines.base import Pipeline
@@ -37,7 +37,7 @@ class SpeechRecognitionPipeline(Pipeline):
         super().__init__(model, preprocessor, device, **options)
         if not hasattr(self.model, "hidden_states"):
             raise ConfigError(f"{self.task} needs a Whisper model, not {type(self.model).__name__}.")
-        self.audio: Any = steps_of(self.preprocessor)[-1]
+        self.audio = cast(AudioPreprocessor, steps_of(self.preprocessor)[-1])
         self.tokenizer = self.audio.tokenizer
         self.controls = Controls(self.tokenizer, self.model.generation_config, self.model.vocabulary_size)
         log_mel, settings = self.audio.log_mel, self.model.settings
@@ -141,7 +141,7 @@ class SpeechRecognitionPipeline(Pipeline):
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
         listener = Listener(self._writer(options), self.audio.log_mel)
         size = self.audio.log_mel.chunk_length * RATE
-        return Transcript(recording, listener, self.model.engine, size, options.max_duration)
+        return Transcript(recording, listener, self.model.engine, size, options)
 
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """A fine-tuned checkpoint may be set to its language and task, by name or as forced tokens."""

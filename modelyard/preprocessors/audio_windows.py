@@ -62,8 +62,11 @@ class Window(NamedTuple):
         return (first + int(cost.argmin())) * FRAME
 
 
-def windows(blocks: Iterable[Samples], size: int) -> Iterator[Window]:
-    """Windows of at most `size` samples that cover the recording. Those that stand for silence are empty."""
+def windows(blocks: Iterable[Samples], size: int, *, whole_clips: bool = False) -> Iterator[Window]:
+    """Windows of at most `size` samples that cover the recording. Those that stand for silence are empty.
+
+    With `whole_clips`, a recording that fits in one window keeps the silence at its edges.
+    """
     blocks, rest = iter(blocks), Window(0, np.zeros(0, np.float32))
     while True:
         parts, count = [rest.samples], len(rest.samples)
@@ -76,6 +79,9 @@ def windows(blocks: Iterable[Samples], size: int) -> Iterator[Window]:
         sound = np.flatnonzero(window.sounding())
         if not len(sound):
             used = count if is_last else size - _MARGIN * FRAME
+        elif whole_clips and is_last and not window.offset:
+            used = count
+            yield window
         elif sound[0] > _LONG_SILENCE:
             used = (int(sound[0]) - _MARGIN) * FRAME
         else:

@@ -10,6 +10,7 @@ import numpy as np
 from modelyard.generation import GenerationOptions, Request
 from modelyard.generation.decoder import Logits
 from modelyard.generation.search import log_softmax
+from modelyard.pipelines.languages import UNSPACED
 from modelyard.pipelines.speech.controls import Controls, TimestampRule
 from modelyard.pipelines.speech.options import SpeechOptions
 from modelyard.preprocessors import Tokenizer
@@ -18,6 +19,7 @@ _Result = TypeVar("_Result")
 Work = Generator[Request, None, _Result]
 
 _LOOP_CHECK = 32  # tokens between two checks for a loop
+_JOINED = tuple(" \n,.;:!?")  # text that begins with one of these needs no space before it
 
 
 class Attempt(NamedTuple):
@@ -36,6 +38,15 @@ class Writer:
     tokenizer: Tokenizer
     controls: Controls
     options: SpeechOptions
+
+    def uses_spaces(self, language: str) -> bool:
+        """Whether the text for speech in `language` has spaces between its words."""
+        return self.options.translate or language not in UNSPACED
+
+    def text(self, tokens: Sequence[int], language: str) -> str:
+        """Ready to join to the text before. Whisper begins with a space, but many fine-tuned checkpoints do not."""
+        text = self.tokenizer.decode(tokens)
+        return f" {text}" if self.uses_spaces(language) and not text.startswith(_JOINED) else text
 
     def probe(self, states: Any, language: str | None) -> Work[tuple[str, float]]:
         """The first token tells the language, if it is not known, and how likely it is that nothing is said."""
@@ -63,7 +74,8 @@ class Writer:
         if timestamps:
             request.search.rules.append(TimestampRule(controls, len(prompt), go_on_until))
         yield request
-        tokens, reason, score = request.result()[0]
+        # A loop is very likely to the model, and so would beat the samples that escaped it.
+        tokens, reason, score = min(request.result(), key=lambda each: self._compression_ratio(each.tokens) > most)
         ratio = self._compression_ratio(tokens)
         loops, unlikely = ratio > most, least is not None and score < least
         return Attempt(tokens, reason == "stop" and not loops, temperature, score, ratio, loops, unlikely)

@@ -52,7 +52,7 @@ class Listener:
         decode = writer.tokenizer.decode
         # Text that is placed in silence, or past the end, was invented.
         spans = [span for span in spans if sounding[span.start : span.end].any() and decode(span.tokens).strip()]
-        segments = [segment_of(span, decode(span.tokens), heard, attempt, no_speech) for span in spans]
+        segments = [segment_of(span, writer.text(span.tokens, language), heard, attempt, no_speech) for span in spans]
         if segments:
             self.language = language
             if self._options.timestamps == "word":
@@ -72,7 +72,7 @@ class Listener:
             attempt = yield from self._writer.attempt(states, language, self._context.tokens, temperature, go_on_until)
             if attempt.loops:
                 self._context.forget()
-            if doubtful if attempt.unlikely else not attempt.loops:
+            if (doubtful and attempt.unlikely) or not (attempt.unlikely or attempt.loops):  # no speech, or good text
                 return attempt
             attempts.append(attempt)
         return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))

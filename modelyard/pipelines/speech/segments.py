@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from modelyard.pipelines.languages import UNSPACED
 from modelyard.pipelines.speech.attempts import Attempt, Writer
 from modelyard.pipelines.speech.controls import Controls
 from modelyard.pipelines.speech.words import split_words, time_words, token_starts
@@ -67,12 +66,11 @@ def segment_of(span: Span, text: str, window: Window, attempt: Attempt, no_speec
 
 def add_words(segments: Sequence[Segment], window: Window, writer: Writer, states: Any, language: str) -> None:
     """The segments are all that was said in `window`. Their own times then follow those of their words."""
-    translate, text, groups = writer.options.translate, list[int](), []
+    spaced, text, groups = writer.uses_spaces(language), list[int](), []
     for segment in segments:
-        spaced = translate or language not in UNSPACED
         groups.append(split_words(segment["token_ids"], writer.tokenizer.decode, len(text), spaced=spaced))
         text += segment["token_ids"]
-    prompt = writer.controls.prompt(language, translate=translate, timestamps=False)
+    prompt = writer.controls.prompt(language, translate=writer.options.translate, timestamps=False)
     scores, logits = writer.model.alignment(states, prompt + text)
     first, frames = len(prompt) - 1, len(window.samples) // FRAME
     starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)

@@ -8,6 +8,7 @@ from modelyard.errors import InputError
 from modelyard.generation import Engine, Request
 from modelyard.pipelines.speech.attempts import Work
 from modelyard.pipelines.speech.listener import Listener
+from modelyard.pipelines.speech.options import SpeechOptions
 from modelyard.pipelines.speech.segments import Segment
 from modelyard.preprocessors.audio_signals import Recording
 from modelyard.preprocessors.audio_windows import Window, windows
@@ -34,7 +35,7 @@ class Transcript:
     """Grows as its owner calls `start_window` and `advance`. Neither waits for the engine."""
 
     def __init__(
-        self, recording: Recording, listener: Listener, engine: Engine, size: int, limit: float | None
+        self, recording: Recording, listener: Listener, engine: Engine, size: int, options: SpeechOptions
     ) -> None:
         self.recording = recording
         self.text = ""
@@ -42,7 +43,9 @@ class Transcript:
         self.position = 0.0  # in seconds: everything before it is in the text
         self.error: Exception | None = None
         self._listener, self._engine = listener, engine
-        self._windows: Iterator[Window] | None = windows(_limited(recording, limit), size)
+        # Trimming keeps times right, but changes what the model writes. Without times, a clip gives the exact tokens.
+        blocks = _limited(recording, options.max_duration)
+        self._windows: Iterator[Window] | None = windows(blocks, size, whole_clips=not options.timestamps)
         self._jobs: deque[_Job] = deque()
 
     @property
