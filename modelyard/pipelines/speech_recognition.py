@@ -85,9 +85,6 @@ class SpeechRecognitionPipeline(Pipeline):
         call = super()._plan(given)
         if options := call.forward.get("options"):
             self.controls.check(options.language, translate=options.translate)
-            context = Context(self._writer(options))
-            if len(context.prompt) > context.room:
-                warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
         if call.handling.batch_size and not self._overrides("stream", SpeechRecognitionPipeline):
             return call._replace(stream={**call.stream, "batch_size": call.handling.batch_size})
         return call
@@ -106,6 +103,9 @@ class SpeechRecognitionPipeline(Pipeline):
         self, recordings: Iterable[Any], options: SpeechOptions, batch_size: Callable[[], int]
     ) -> Generator[Transcript | Failure, None, None]:
         """Keep `batch_size` windows under way, of one file or of several. Yields the earliest file after each move."""
+        context = Context(self._writer(options))
+        if len(context.prompt) > context.room:
+            warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
         queue: deque[Transcript | Failure] = deque()
         recordings = iter(recordings)
         try:

@@ -117,7 +117,7 @@ def test_what_a_checkpoint_cannot_do_is_refused(pipes):
     for name, options, message in [
         ("english", {"language": "de"}, "German: it knows English alone"),
         ("english", {"translate": True}, "cannot translate"),
-        ("turbo", {"language": "yue"}, "Cantonese: it has no token"),
+        ("turbo", {"language": "yue"}, "no token for Cantonese"),
         ("turbo", {"language": "Germen"}, "Did you mean 'german'"),
         ("turbo", {"timestamps": "words"}, "timestamps"),
         ("turbo", {"temperature": -1}, "temperature"),

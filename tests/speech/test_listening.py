@@ -188,6 +188,12 @@ def test_prompt_carried_text_and_output_share_448_positions(scripted, script, ti
     assert script.longest == 447
 
 
+def test_a_prompt_that_is_too_long_warns_once_for_a_call(scripted):
+    with pytest.warns(ModelyardWarning) as caught:
+        scripted([beeps([0]), beeps([1])], initial_prompt="x" * 300)
+    assert len(caught) == 1
+
+
 def test_carried_text_gets_the_room_that_the_prompt_leaves(scripted, script):
     scripted(beeps(range(40)), initial_prompt="x" * 213, condition_on_prev_tokens=True)
     assert script.hearings[-1].context == f" {'x' * 213} 27 28 29"

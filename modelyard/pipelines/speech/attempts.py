@@ -19,7 +19,6 @@ _Result = TypeVar("_Result")
 Work = Generator[Request, None, _Result]
 
 _LOOP_CHECK = 32  # tokens between two checks for a loop
-_JOINED = tuple(" \n,.;:!?")  # text that begins with one of these needs no space before it
 
 
 class Attempt(NamedTuple):
@@ -42,11 +41,6 @@ class Writer:
     def uses_spaces(self, language: str) -> bool:
         """Whether the text for speech in `language` has spaces between its words."""
         return self.options.translate or language not in UNSPACED
-
-    def text(self, tokens: Sequence[int], language: str) -> str:
-        """Ready to join to the text before. Whisper begins with a space, but many fine-tuned checkpoints do not."""
-        text = self.tokenizer.decode(tokens)
-        return f" {text}" if self.uses_spaces(language) and not text.startswith(_JOINED) else text
 
     def probe(self, states: Any, language: str | None) -> Work[tuple[str, float]]:
         """The first token tells the language, if it is not known, and how likely it is that nothing is said."""

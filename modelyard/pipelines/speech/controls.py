@@ -41,8 +41,8 @@ class Controls:
         if translate and not self.languages:
             raise ConfigError("This model cannot translate: it knows English alone. Use a multilingual one.")
         if language and language not in (self.languages or ["en"]):
-            limit = "has no token for it" if self.languages else "knows English alone"
-            raise ConfigError(f"This model cannot transcribe {LANGUAGES[language].title()}: it {limit}.")
+            reason = "" if self.languages else ": it knows English alone"
+            raise ConfigError(f"This model has no token for {LANGUAGES[language].title()}{reason}.")
 
     def prompt(self, language: str, *, translate: bool, timestamps: bool, context: Sequence[int] = ()) -> list[int]:
         """`context` is text that the model takes for what was said before."""

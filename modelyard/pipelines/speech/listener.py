@@ -11,6 +11,7 @@ from modelyard.preprocessors.log_mel import RATE, LogMel
 _LEAST_STEP = RATE  # samples: the least that a window moves on by
 _NEARLY_FULL = 20 * RATE
 _SURE_TEMPERATURE = 0.5  # text that took a higher one is not carried to the next window
+_JOINED = tuple(" \n,.;:!?")  # text that begins with one of these needs no space before it
 
 
 class Listener:
@@ -52,9 +53,12 @@ class Listener:
         decode = writer.tokenizer.decode
         # Text that is placed in silence, or past the end, was invented.
         spans = [span for span in spans if sounding[span.start : span.end].any() and decode(span.tokens).strip()]
-        segments = [segment_of(span, writer.text(span.tokens, language), heard, attempt, no_speech) for span in spans]
+        segments = [segment_of(span, decode(span.tokens), heard, attempt, no_speech) for span in spans]
         if segments:
             self.language = language
+            # Whisper begins a window with a space, but many fine-tuned checkpoints do not.
+            if writer.uses_spaces(language) and not segments[0]["text"].startswith(_JOINED):
+                segments[0]["text"] = " " + segments[0]["text"]
             if self._options.timestamps == "word":
                 add_words(segments, heard, writer, states, language)
         if attempt.temperature > _SURE_TEMPERATURE:
