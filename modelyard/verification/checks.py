@@ -56,7 +56,10 @@ def verify(
     model, steps = pipe.model, steps_of(pipe.preprocessor)
     last, hears = steps[-1] if steps else None, isinstance(pipe, SpeechRecognitionPipeline)
     if not isinstance(model, Generator | Encoder) or not isinstance(last, TextPreprocessor | AudioPreprocessor):
-        raise ConfigError(f"{pipe.task} has no reference to be verified against.")
+        raise ConfigError(
+            f"This {pipe.task} pipeline has no reference to be verified against. That takes a tokenizer or audio "
+            "preprocessor, and a model that is built from weights and runs in one process: not a ready ONNX file."
+        )
     if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise ConfigError("texts is a list of one or more texts, none of them blank.")
     if audio is not None and not (hears and isinstance(audio, list | tuple) and 0 < len(audio) <= len(RANDOM_LENGTHS)):
