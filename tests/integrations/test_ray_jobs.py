@@ -20,6 +20,7 @@ from modelyard.errors import ConfigError
 from modelyard.integrations.ray import map_pipeline, start_local
 from modelyard.integrations.ray.cluster import connect, import_ray, loopback_only
 from modelyard.registry import PIPELINES
+from tests.onnx_files import graphs
 from tests.isolation import restored_registries  # noqa: F401
 
 ray = import_ray()
@@ -172,6 +173,13 @@ class TestOnTwoNodes:
             assert [row["result"] for row in rows] == [text and pipe(text) for text in texts]
         assert [row["text"] for row in rows] == texts
         assert [row["error"] is None for row in rows] == [True, False, True, True]
+
+    def test_a_graph_gives_lists_of_numbers_its_own_types(self, tmp_path):
+        graph = "(float[n, 2] x, int32[n] k) => (float[n, 2] y, int32[n] m) { y = Mul(x, x) m = Neg(k) }"
+        config = {"model": graphs.write(tmp_path / "net.onnx", graph)}
+        dataset = ray.data.from_items([{"feeds": {"x": [[0.5, 3.0]], "k": [7]}}])
+        [row] = map_pipeline(dataset, config, input_column="feeds").take_all()
+        assert (row["result"], row["error"]) == ({"y": [[0.25, 9.0]], "m": [-7]}, None)
 
     def test_a_row_that_kills_every_worker_is_recorded(self, witness):
         dataset = ray.data.from_items([{"text": text} for text in ("a", "crash", "b")], override_num_blocks=1)

@@ -31,10 +31,10 @@ class Columns:
             if name in taken:
                 raise ConfigError(f"There is a column {name!r} already. Give {option}_column another name.")
 
-    def read(self, batch: Any) -> list[Any]:
+    def read(self, batch: Any, *, arrays: bool = True) -> list[Any]:
         self.check(batch.column_names)
         column = batch[self.input]
-        return [_with_arrays(value, column.type) for value in column.to_pylist()]
+        return [_with_arrays(value, column.type) if arrays else value for value in column.to_pylist()]
 
     def write(self, batch: Any, outcomes: list[Any]) -> Any:
         errors = [str(outcome) if isinstance(outcome, ModelyardError) else None for outcome in outcomes]
@@ -62,7 +62,7 @@ class Pickles:
             numbers, values = zip(*block, strict=True)
             yield self.write(pa.table({"number": numbers}), list(values))
 
-    def read(self, batch: Any) -> list[Any]:
+    def read(self, batch: Any, *, arrays: bool = True) -> list[Any]:
         return list(map(pickle.loads, batch["value"].to_pylist()))
 
     def write(self, batch: Any, outcomes: list[Any]) -> Any:

@@ -11,6 +11,7 @@ from modelyard.integrations.ray.placement import Placement
 from modelyard.integrations.ray.recipe import Recipe
 from modelyard.pipelines import Pipeline
 from modelyard.runtime.threads import keep_to_share
+from modelyard.tasks import Tasks
 
 MAX_DEATHS = 2  # one may be the machine's fault
 
@@ -18,7 +19,8 @@ MAX_DEATHS = 2  # one may be the machine's fault
 class Layout(Protocol):
     """Where an Arrow table has its inputs, and how it takes their outcomes: each a result or a ModelyardError."""
 
-    def read(self, batch: Any) -> list[Any]: ...
+    def read(self, batch: Any, *, arrays: bool = True) -> list[Any]:
+        """`arrays` says whether Arrow's lists of numbers become arrays."""
 
     def write(self, batch: Any, outcomes: list[Any]) -> Any: ...
 
@@ -27,12 +29,14 @@ class PipelineActor:
     def __init__(self, recipe: Recipe, placement: Placement, layout: Layout, ledger: Any) -> None:
         self._pipe = _load(recipe, placement)
         self._layout = layout
+        # A graph gives plain numbers its own types, and refuses the float64 and int64 arrays that Arrow would make.
+        self._arrays = self._pipe.task != Tasks.onnx_base or self._pipe.preprocessor is not None
         self._ledger = ledger
         self._ray = import_ray()
         self._id = self._ray.get_runtime_context().get_actor_id()
 
     def __call__(self, batch: Any) -> Any:
-        return self._layout.write(batch, self._run(self._layout.read(batch)))
+        return self._layout.write(batch, self._run(self._layout.read(batch, arrays=self._arrays)))
 
     def _run(self, inputs: list[Any]) -> list[Any]:
         """A batch that keeps killing its worker runs row by row, and a row that does so fails."""
