@@ -20,8 +20,8 @@ from modelyard.errors import ConfigError
 from modelyard.integrations.ray import map_pipeline, start_local
 from modelyard.integrations.ray.cluster import connect, import_ray, loopback_only
 from modelyard.registry import PIPELINES
-from tests.onnx_files import graphs
 from tests.isolation import restored_registries  # noqa: F401
+from tests.onnx_files import graphs
 
 ray = import_ray()
 pytest.importorskip("ray.data")

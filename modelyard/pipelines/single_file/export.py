@@ -12,7 +12,6 @@ from modelyard.errors import ConfigError, ModelError
 from modelyard.files import STAGING_SUFFIX, staged_file
 from modelyard.graphs.files import MAX_SINGLE_FILE, graph_files
 from modelyard.hub.onnx_files import SUFFIX, is_onnx
-from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.single_file.graph import SpeechGraph
 from modelyard.pipelines.single_file.manifest import Manifest
 from modelyard.pipelines.single_file.options import check_honoured, check_language
@@ -29,8 +28,7 @@ _OWN_BYTES = 2**23  # more than the graph adds to the model's
 
 def export_single_file(pipe: Any, path: str | os.PathLike[str], export_options: Mapping[str, Any]) -> None:
     """The options of `pipe`, a speech pipeline, become the defaults of the graph's inputs."""
-    # The base's plan, since the speech pipeline's own would warn of cutting a prompt that is refused below.
-    options: SpeechOptions = Pipeline._plan(pipe, {}).stream["options"]
+    options: SpeechOptions = pipe._plan({}).stream["options"]
     model, audio, controls, target = pipe.model, pipe.audio, pipe.controls, Path(path).expanduser().absolute()
     if export_options:
         raise ConfigError(f"export: {next(iter(export_options))!r} does not go with single_file. Leave it out.")
