@@ -32,11 +32,11 @@ def test_the_ready_config_runs(task, text, expected):
 
 
 def test_every_task_has_a_config():
-    assert {path.stem for path in (ROOT / "configs").iterdir()} == set(SPECS)
+    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*SPECS, "text-generation-drafts"}
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md", "docs/tasks.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md", "docs/tasks.md", "docs/speed.md"])
 def test_the_examples_run(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
     assert blocks

@@ -31,6 +31,7 @@ class LoadOptions(Record):
     session_options: dict[str, Any] = {}
     tuning_results: str | None = None
     draft_model: str | dict[str, Any] | None = None
+    prefix_cache_mb: int | None = Field(None, ge=0)
     world_size: int | None = Field(None, ge=1, le=64)
 
 

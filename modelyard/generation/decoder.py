@@ -8,6 +8,11 @@ from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 
+# Prompts are fed in chunks, which bounds a step's memory.
+STEP_TOKENS = 512
+
+EXACT_BEST = 3
+
 Slot = Any
 """The decoder's own handle on the state of one sequence."""
 
@@ -16,6 +21,7 @@ class Feed(NamedTuple):
     slot: Slot
     tokens: Sequence[int]  # to add to the sequence; at least one
     logit_count: int  # for how many of the last of them logits are wanted
+    best_only: bool = False  # if so, only the `EXACT_BEST` largest of each token's logits need be exact
 
 
 class Decoder(Protocol):

@@ -29,5 +29,5 @@ class Drafter:
         period = len(tokens) - start  # a draft that runs past the end goes on repeating
         return [tokens[start + offset % period] for offset in range(min(limit, matched - self._misses))]
 
-    def record(self, accepted: int) -> None:
+    def record(self, accepted: int, proposed: int) -> None:
         self._misses = 0 if accepted else self._misses + 1

@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable
 
 from modelyard.errors import ModelError, PipelineError
-from modelyard.generation.decoder import Decoder, Feed, Logits
+from modelyard.generation.decoder import Decoder, Logits
+from modelyard.generation.draft_model import DraftModel
+from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.generation.request import Request
 from modelyard.generation.scheduler import Scheduler
 from modelyard.runtime import cancellation
@@ -20,9 +22,10 @@ class Engine:
     caller pays for no hand-over, Ctrl-C lands in the work itself, and nothing runs while nobody wants a result.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, prefixes: Prefixes | None = None, drafts: DraftModel | None = None) -> None:
         self._decoder = decoder
-        self._scheduler = Scheduler()
+        self._prefixes = prefixes
+        self._scheduler = Scheduler(drafts)
         self._turn = threading.Condition()
         self._stepper: int | None = None  # the thread that owns the decoder and the running requests
         self._closed = False
@@ -93,6 +96,7 @@ class Engine:
                 if self._closed and hasattr(self, "_decoder"):
                     self._fail_running(PipelineError(_CLOSED))
                     del self._decoder
+                    self._prefixes = self._scheduler.drafts = None
             finally:
                 self._stepper = None
                 self._turn.notify_all()
@@ -111,34 +115,35 @@ class Engine:
             slots = self._decoder.open([request.context for request in admitted])
             for request, slot in zip(admitted, slots, strict=True):
                 request.slots = [slot]
+                request.fed = self._prefixes.recall(slot, request.prompt) if self._prefixes else 0
 
         plan = self._scheduler.plan()
-        logits = self._decoder.step(
-            [
-                Feed(slot, tokens[request.fed : request.fed + count] + draft, (count == request.pending) + len(draft))
-                for request, count, draft in plan
-                for slot, tokens in zip(request.slots, request.search.live, strict=True)
-            ]
-        )
-        for request, count, draft in plan:
-            request.fed += count
+        logits = self._decoder.step([feed for share in plan for feed in share.feeds()])
+        for request, count, draft, drafter in plan:
+            self._count_fed(request, count)
             if not request.pending:
                 rows = len(request.slots)
                 self._advance(request, logits[:rows])
                 if draft:
-                    self._confirm(request, draft, logits[rows:])
+                    drafter.record(self._confirm(request, draft, logits[rows:]), len(draft))
                 logits = logits[rows + len(draft) :]
 
-    def _confirm(self, request: Request, draft: list[int], logits: Logits) -> None:
+    def _count_fed(self, request: Request, count: int) -> None:
+        request.fed += count
+        if self._prefixes and request.fed % BLOCK_TOKENS < count and len(request.slots) == 1:
+            self._prefixes.keep(request.slots[0], request.search.live[0], request.fed)
+
+    def _confirm(self, request: Request, draft: list[int], logits: Logits) -> int:
         """While the search chooses what the draft guessed, the logits for its next choice are already here."""
         accepted = 0
         while accepted < len(draft) and not request.done and request.search.live[0][-1] == draft[accepted]:
-            request.fed += 1
+            self._count_fed(request, 1)
             self._advance(request, logits[accepted : accepted + 1])
             accepted += 1
-        if not request.done:
-            request.drafter.record(accepted)
-            self._decoder.rewind(request.slots[0], len(draft) - accepted)
+        if request.done:
+            return len(draft)  # what was guessed beyond the end is no miss
+        self._decoder.rewind(request.slots[0], len(draft) - accepted)
+        return accepted
 
     def _advance(self, request: Request, logits: Logits) -> None:
         try:
@@ -166,6 +171,8 @@ class Engine:
     def _fail_running(self, error: Exception) -> None:
         """After a step that broke off, no sequence's state can be trusted."""
         self._decoder.reset()
+        if self._scheduler.drafts:
+            self._scheduler.drafts.reset()
         for request in self._scheduler.running:
             request.error, request.done = error, True
         self._scheduler.running.clear()

@@ -63,7 +63,7 @@ class GenerationOptions(Options):
     length_penalty: float = Field(1.0, ge=-32, le=32)
     early_stopping: bool | Literal["never"] = False
 
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     no_repeat_ngram_size: NonNegativeInt = 0
     bad_words_ids: tuple[Annotated[TokenIds, Field(min_length=1)], ...] = ()
     suppress_tokens: TokenIds = ()
@@ -71,7 +71,7 @@ class GenerationOptions(Options):
     forced_bos_token_id: NonNegativeInt | None = None
     forced_eos_token_id: TokenIds = ()
 
-    prompt_lookup_num_tokens: NonNegativeInt = 7
+    prompt_lookup_num_tokens: NonNegativeInt = 15
 
     @model_validator(mode="before")
     @classmethod

@@ -43,11 +43,10 @@ class Request:
         """How many tokens of each live sequence the model has yet to see."""
         return len(self.search.live[0]) - self.fed
 
-    def draft(self, limit: int) -> list[int]:
-        """A guess at the next tokens of a single sequence, which leaves room for one that the model adds."""
+    def draft_room(self, limit: int) -> int:
+        """How long a draft may be. It needs a single sequence, and leaves room for a token that the model adds."""
         search = self.search
-        limit = min(limit, search.options.prompt_lookup_num_tokens, search.max_length - len(search.live[0]) - 1)
-        return self.drafter.propose(search.live[0], limit) if search.width == 1 and limit > 0 else []
+        return max(0, min(limit, search.max_length - len(search.live[0]) - 1)) if search.width == 1 else 0
 
     def tokens_after(self, count: int) -> list[int]:
         """What has been generated beyond the first `count` tokens, while a single sequence is under way."""

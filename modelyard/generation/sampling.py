@@ -1,12 +1,15 @@
 """Greedy and sampled decoding: each sequence picks its own next token."""
 
+import functools
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modelyard.generation.decoder import Logits
+from modelyard.generation.decoder import EXACT_BEST, Logits
 from modelyard.generation.options import GenerationOptions
+from modelyard.generation.rules import Forbid
 from modelyard.generation.search import Search, StopCheck, check_best, log_softmax
 
 
@@ -19,6 +22,12 @@ class Sampling(Search):
         self._random = np.random.default_rng(options.seed) if options.samples else None
         self._scored = "num_return_sequences" in options.model_fields_set  # scores cost a softmax for each token
         self._totals = [0.0]
+        self._chances: deque[float] = deque()  # drawn ahead for guesses, and then used by the real choices
+
+    @functools.cached_property
+    def best_only(self) -> bool:  # type: ignore[override]
+        forbidden = sum(len(rule.ids) if isinstance(rule, Forbid) else np.inf for rule in self.rules)
+        return self._random is None and not self._scored and forbidden < EXACT_BEST
 
     def advance(self, logits: Logits) -> list[int]:
         first_step = len(self.live[0]) == self.prompt_length
@@ -29,7 +38,9 @@ class Sampling(Search):
             best = int(scores.argmax())
             check_best(scores[best])
             for _ in range(copies):
-                token = best if self._random is None else self._draw(scores, self._random)
+                token = self._choose(scores, best, 0)
+                if self._chances:
+                    self._chances.popleft()
                 total = self._totals[parent] + (float(log_softmax(scores)[token]) if self._scored else 0)
                 tokens = [*before, token]
                 if ending := self._ending(tokens, self._rank(total, len(tokens))):
@@ -41,10 +52,20 @@ class Sampling(Search):
         self.live, self._totals = live, totals
         return parents
 
-    def _draw(self, scores: Logits, random: "np.random.Generator") -> int:
+    def guess(self, tokens: Sequence[int], scores: Logits) -> int | None:
+        self._apply_rules(tokens, scores)
+        best = int(scores.argmax())
+        return self._choose(scores, best, len(tokens) - len(self.live[0])) if np.isfinite(scores[best]) else None
+
+    def _choose(self, scores: Logits, best: int, ahead: int) -> int:
+        """A guess uses the random number of the choice that it stands for, so like scores give the same token."""
+        if self._random is None:
+            return best
+        while len(self._chances) <= ahead:
+            self._chances.append(self._random.random())
         tokens, weights = candidates(scores, self.options)
         bounds = weights.cumsum()
-        return int(tokens[bounds.searchsorted(random.random() * bounds[-1])])
+        return int(tokens[bounds.searchsorted(self._chances[ahead] * bounds[-1])])
 
 
 def candidates(scores: Logits, options: GenerationOptions) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

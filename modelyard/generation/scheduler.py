@@ -3,13 +3,19 @@
 from collections import deque
 from typing import NamedTuple
 
+from modelyard.generation.decoder import STEP_TOKENS, Feed
+from modelyard.generation.draft_model import DraftModel
+from modelyard.generation.drafts import Drafter
 from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.generation.request import Request
 
-# Prompts are fed in chunks, which bounds both a step's memory and the wait that it causes for streams under way.
-STEP_TOKENS = 512
+STEP_TOKENS_BESIDE_STREAMS = 128  # so that a long prompt does not hold up the sequences that are under way
 STEP_PLACES = 2048  # rows times the longest chunk: what attention's padded layout takes
-DRAFT_TOKENS = 8  # up to this many tokens, a step's time goes on reading the weights, so drafts ride almost free
+
+# A step of a few tokens spends its time on reading the weights, so drafts ride almost free. A fuller one has no room.
+FULL_BATCH = 8
+DRAFT_TOKENS = 16  # of a step with drafts
+_SURE_DRAFT = 2  # tokens: a draft this long from the context comes before the draft model's
 
 
 class Share(NamedTuple):
@@ -18,12 +24,22 @@ class Share(NamedTuple):
     request: Request
     tokens: int  # that each of its sequences feeds: at least one
     draft: list[int]  # fed after them
+    drafter: Drafter | DraftModel
+
+    def feeds(self) -> list[Feed]:
+        request, count, draft, _ = self
+        wanted = (count == request.pending) + len(draft)
+        return [
+            Feed(slot, tokens[request.fed : request.fed + count] + draft, wanted, request.search.best_only)
+            for slot, tokens in zip(request.slots, request.search.live, strict=True)
+        ]
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, drafts: DraftModel | None = None) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self.drafts = drafts
 
     def admit(self) -> list[Request]:
         """Start waiting requests, in order of arrival, while this step has slots and tokens for them."""
@@ -44,15 +60,23 @@ class Scheduler:
 
     def plan(self) -> list[Share]:
         longest = STEP_PLACES // sum(len(request.slots) for request in self.running)
-        budget = STEP_TOKENS
-        counts = []
+        streaming = any(request.fed >= len(request.prompt) for request in self.running)
+        budget, used, counts = STEP_TOKENS_BESIDE_STREAMS if streaming else STEP_TOKENS, 0, []
         for request in self.running:
-            counts.append(max(1, min(request.pending, longest, budget)))
-            budget -= counts[-1] * len(request.slots)
+            counts.append(max(1, min(request.pending, longest, budget - used)))
+            used += counts[-1] * len(request.slots)
 
-        spare = DRAFT_TOKENS - (STEP_TOKENS - budget)
+        spare = DRAFT_TOKENS - used if used < FULL_BATCH else 0
         plan = []
         for request, count in zip(self.running, counts, strict=True):
-            plan.append(Share(request, count, request.draft(spare) if count == request.pending else []))
+            plan.append(self._share(request, count, request.draft_room(spare) if count == request.pending else 0))
             spare -= len(plan[-1].draft)
         return plan
+
+    def _share(self, request: Request, count: int, room: int) -> Share:
+        limit = min(room, request.search.options.prompt_lookup_num_tokens)
+        draft = request.drafter.propose(request.search.live[0], limit) if limit else []
+        alone = len(self.running) == 1 and request.fed >= len(request.prompt)  # the first token waits for no draft
+        if self.drafts and room and alone and len(draft) < _SURE_DRAFT and (own := self.drafts.propose(request, room)):
+            return Share(request, count, own, self.drafts)
+        return Share(request, count, draft, request.drafter)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from modelyard.errors import ModelError
+from modelyard.errors import ConfigError, ModelError
 from modelyard.generation.decoder import Logits
 from modelyard.generation.options import GenerationOptions
 from modelyard.generation.rules import Rule, rules_for
@@ -29,6 +29,9 @@ class Search(ABC):
     width: int
     """The most sequences that are ever live at once."""
 
+    best_only = False
+    """Whether its choice is always among the `EXACT_BEST` largest logits."""
+
     def __init__(
         self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
     ) -> None:
@@ -43,6 +46,10 @@ class Search(ABC):
     @abstractmethod
     def advance(self, logits: Logits) -> list[int]:
         """Take the logits of each live sequence. Returns, for each one that is live now, the index of its parent."""
+
+    def guess(self, tokens: Sequence[int], scores: Logits) -> int | None:
+        """What it would choose after `tokens`, which continue its single sequence. Asking changes no later choice."""
+        return None
 
     def _apply_rules(self, tokens: Sequence[int], scores: Logits) -> None:
         for rule in self.rules:
@@ -75,6 +82,6 @@ def log_softmax(logits: Logits) -> Logits:
 def check_best(score: float) -> None:
     """NaN is an error, never text."""
     if score == -np.inf:
-        raise ModelError("The options forbid every token, so there is none to choose.")
+        raise ConfigError("The options forbid every token, so there is none to choose.")
     if not np.isfinite(score):
         raise ModelError("The model's logits are not finite. Its weights are damaged, or overflow in this precision.")

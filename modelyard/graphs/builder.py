@@ -1,16 +1,19 @@
 """The layers that an architecture writes its forward pass with."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from modelyard.errors import ModelError
+from modelyard.graphs import shortlist
 from modelyard.graphs.attention import CachedAttention, CrossAttention, DenseAttention, FullAttention, Heads
 from modelyard.graphs.batch import DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Array, Value
-from modelyard.graphs.precision import BLOCK_SIZES, Role, Target, quantize
+from modelyard.graphs.precision import Role, Target
+from modelyard.graphs.products import RowProducts, block_product, float_product
 from modelyard.graphs.rotary import Rotary
 
 Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
@@ -57,6 +60,9 @@ class Builder:
             else FullAttention(batch, target)
         )
         self._cross_attention = CrossAttention(batch) if isinstance(batch, DecoderBatch) else None
+        self._row_product = RowProducts(self._graph)
+        # A table stays as it is stored: it is exact, and rows that are never looked up are never read from disk.
+        self._table = functools.cache(lambda name: batch.graph.constant(weights[f"{name}.weight"], name))
         self._path = ""
         self._role = Role.PLAIN
 
@@ -71,7 +77,11 @@ class Builder:
 
     def weight(self, name: str) -> Array:
         """A tensor of the checkpoint, in the type that it is stored in."""
-        return self._weights[self._name(name)]
+        array = self._weights[self._name(name)]
+        # Rounding turns a NaN into some level, so it would never reach the checks on the results.
+        if self._target.bits(self._role) and not np.isfinite(array).all():
+            raise ModelError(f"{self._name(name)} holds numbers that are not finite, so the checkpoint is damaged.")
+        return array
 
     def tied(self, embedding: str, head: str, tied: bool) -> tuple[str, str]:
         """The names to read the embedding and the head from. If tied, either stands in for one that is not stored."""
@@ -91,9 +101,9 @@ class Builder:
         table = self.weight(f"{name}.weight")
         if table.ndim != 2 or len(table) < (rows or 0):
             raise self._mismatch(name, table, f"{rows} rows")
-        # The table stays as it is stored: it is exact, and rows that are never looked up are never read from disk.
-        stored = self._graph.constant(table, self._name(name))
-        found = self._graph.op("Gather", stored, ids, name=self._name(name), width=table.shape[1])
+        found = self._graph.op(
+            "Gather", self._table(self._name(name)), ids, name=self._name(name), width=table.shape[1]
+        )
         return found.cast(self._target.dtype(self._role))
 
     def linear(self, x: Value, *layers: str | Linear, bias: bool = False) -> Value:
@@ -112,30 +122,38 @@ class Builder:
             biases = [np.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
             offset = self._graph.constant(np.concatenate([b.astype(dtype) for b in biases]), f"{name}.bias")
 
-        x, (width, depth) = x.cast(dtype), weight.shape
-        if bits := self._target.bits(self._role):
-            levels, scales = quantize(weight, bits)
-            stored = self._graph.constant(levels, name), self._graph.constant(scales.astype(dtype), f"{name}.scales")
-            # Level 4 rounds activations to 8 bits, block by block. Without it a CPU is up to 50 times slower.
-            layout = {"K": depth, "N": width, "bits": bits, "block_size": BLOCK_SIZES[bits], "accuracy_level": 4}
-            return self.op(
-                "com.microsoft:MatMulNBits", x, *stored, None, None, offset, name=name, width=width, **layout
-            )
-        matrix = self._graph.constant(weight.astype(dtype, copy=False), name)
-        return self.op("Gemm", x, matrix, offset, name=name, width=width, transB=1)
+        x = x.cast(dtype)
+        self._graph.multiplied += weight.size
+        if not (bits := self._target.bits(self._role)):
+            return float_product(x, weight, offset, name)
+        if self._target.by_rows(self._role):
+            return self._row_product(x, weight, offset, name)
+        return block_product(x, weight, offset, name, bits)
 
-    def head(self, x: Value, name: str, *, gain: Array | None = None) -> Value:
+    def head(self, x: Value, name: str, *, gain: Array | None = None, shortlisted: bool = True) -> Value:
         """The output head, applied to those tokens alone whose logits are wanted.
 
         Give the last norm's `gain` if it makes a few features so large that rounding would lose their neighbours.
+        Turn `shortlisted` off if the task's rules always need every logit.
         """
         assert isinstance(self._batch, DecoderBatch), "only a decoder has a head"
         wanted = self._batch.select(x, self._batch.wanted)
-        g, layer = self.at(role=Role.SENSITIVE), self._read_linear(name, self.has(f"{name}.bias"))
-        if gain is not None and self._target.bits(g._role):
+        layer = self._read_linear(name, self.has(f"{name}.bias"))
+
+        def project(target: Target, role: Role, rows: Value) -> Value:
+            g = copy.copy(self)
+            g._target, g._role = target, role
+            if gain is None or not target.bits(role):
+                return g.linear(rows, layer)
             shift = np.sqrt(np.abs(gain.astype(np.float32))).clip(min=0.01)  # the weights take half of the range
-            wanted, layer = wanted * g.constant(1 / shift), layer._replace(weight=layer.weight * shift)
-        return g.linear(wanted, layer)
+            return g.linear(rows * g.constant(1 / shift), layer._replace(weight=layer.weight * shift))
+
+        exact = functools.partial(project, self._target, self._role | Role.SENSITIVE)
+        plain = self._target == Target("fp32", "cpu") and layer.bias is None
+        if shortlisted and plain and shortlist.pays(layer.weight, self._graph.multiplied):
+            rough = functools.partial(project, Target("int8", "cpu"), Role.COMPUTE_BOUND)
+            return shortlist.shortlisted(wanted, exact, rough, self._table(self._name(name)))
+        return exact(wanted)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
         return self._norm("LayerNormalization", x, name, epsilon, ["weight", "bias"])

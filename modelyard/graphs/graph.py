@@ -71,11 +71,14 @@ class Graph:
         self.inputs: list[tuple[Value, Shape]] = []
         self.outputs: list[tuple[Value, Shape]] = []
         self.constants: dict[str, Array | Stored] = {}
+        self.multiplied = 0  # how many weights its linear layers have
         self._data = data
         self._names: Counter[str] = Counter()
 
-    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
+    def input(self, name: str, dtype: DTypeLike, shape: Shape, default: Array | None = None) -> Value:
         value = Value(self, name, np.dtype(dtype))
+        if default is not None:
+            self.constants[name] = default
         self.inputs.append((value, shape))
         return value
 

@@ -44,7 +44,7 @@ class CrossDecoder(GraphDecoder):
         cross = self._reserve_cross(sources)
         places = self._place(cross, sources)
         if self._source_count != len(sources):
-            self._source_count, self._binding = len(sources), None
+            self._source_count, self._bindings = len(sources), {}
 
         feeds = {"source_indices": np.array([places[id(context)] for context in contexts], np.int32)}
         if "cross_mask" in self._session.inputs:
@@ -86,7 +86,7 @@ class CrossDecoder(GraphDecoder):
         shape = CacheShape(len(self._cross_names), rows, heads, capacity, head_size)
         lengths = {row: len(source) for row, source in kept.items()}
         self._cross = cross.grown(shape, lengths) if cross else allocate(shape, dtype, self._session.device)
-        self._held, self._binding = kept, None
+        self._held, self._bindings = kept, {}
         return self._cross
 
     def _bind_cache(self, binding: Binding, rows: int) -> None:

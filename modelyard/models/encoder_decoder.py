@@ -24,6 +24,7 @@ class EncoderDecoderModel(GeneratingModel):
     """A subclass declares its `Settings`, and writes its forward pass in `encode`, `memory` and `decode`."""
 
     graph_names: ClassVar[tuple[str, ...]] = ("encoder", "decoder")
+    generation_keys = ("draft_model",)
 
     def encode(self, g: Builder, tokens: Value) -> Value:
         """From the source's token ids to the encoder's last hidden states."""

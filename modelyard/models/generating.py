@@ -6,17 +6,22 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from modelyard.errors import InputError, PipelineError
+from modelyard.errors import ConfigError, InputError, PipelineError, blaming
 from modelyard.files import read_settings
-from modelyard.generation import Decoder, Engine, Feed, GenerationOptions
+from modelyard.generation import Engine, Feed, GenerationOptions
 from modelyard.generation.decoder import Logits
+from modelyard.generation.draft_model import DraftModel
+from modelyard.generation.prefixes import Prefixes
 from modelyard.graphs import Value
 from modelyard.hub import Repository
+from modelyard.models.graph_decoder import GraphDecoder, Row
 from modelyard.models.graph_model import GraphModel
 from modelyard.models.lookup import CONFIG_NAME
 from modelyard.runtime.session import Session
 
 GENERATION_CONFIG_NAME = "generation_config.json"
+PREFIX_CACHE_MB = 256
+_MOST_PADDING = 512  # unused tokens, by which the vocabularies of one family's models differ
 
 
 class GeneratingModel(GraphModel):
@@ -34,7 +39,8 @@ class GeneratingModel(GraphModel):
         common = {key: value for key, value in self.generation_config.items() if key not in self.own_generation_keys}
         self.generation_defaults = GenerationOptions.of_checkpoint(common, str(origin))
         self.vocabulary_size: int = self.sessions["decoder"].outputs["logits"].shape[-1]
-        self.engine = Engine(self._new_decoder())
+        decoder = self._new_decoder()
+        self.engine = Engine(decoder, self._prefixes(decoder), self._drafts())
 
     @property
     def max_positions(self) -> int:
@@ -45,18 +51,32 @@ class GeneratingModel(GraphModel):
     def side_files(cls, repository: Repository) -> list[str]:
         return [*super().side_files(repository), GENERATION_CONFIG_NAME]
 
-    def logits(self, token_ids: Sequence[int], source: Any = None) -> Logits:
-        """The logits after each token of one sequence: [tokens, vocabulary]. `source` is its context, if any."""
-        return self.batch_logits([token_ids], [source])[0]
+    def logits(self, token_ids: Sequence[int], source: Any = None, *, step: int | None = None) -> Logits:
+        """The logits after each token of one sequence: [tokens, vocabulary]. `source` is its context, if any.
 
-    def batch_logits(self, rows: Sequence[Sequence[int]], sources: Sequence[Any]) -> list[Logits]:
+        With `step`, that many tokens are fed at a time. A quantised model rounds a few tokens otherwise than many.
+        """
+        return self.batch_logits([token_ids], [source], step)[0]
+
+    def batch_logits(
+        self, rows: Sequence[Sequence[int]], sources: Sequence[Any], step: int | None = None
+    ) -> list[Logits]:
         """`logits` for several sequences in one batch, apart from the engine's."""
         for row in rows:
             if not 0 < len(row) <= self.max_positions:
                 raise InputError(f"There are {len(row):,} tokens, and the model takes 1 to {self.max_positions:,}.")
         decoder = self._new_decoder()
-        feeds = [Feed(slot, row, len(row)) for slot, row in zip(decoder.open(sources), rows, strict=True)]
-        return np.split(decoder.step(feeds), np.cumsum([len(row) for row in rows[:-1]], dtype=int))
+        slots, longest = decoder.open(sources), max(map(len, rows))
+        parts: dict[Row, list[Logits]] = {slot: [] for slot in slots}
+        for start in range(0, longest, step := step or longest):
+            chunks = {slot: row[start : start + step] for slot, row in zip(slots, rows, strict=True) if row[start:]}
+            logits = decoder.step([Feed(slot, chunk, len(chunk)) for slot, chunk in chunks.items()])
+            for slot, chunk in chunks.items():
+                parts[slot].append(logits[: len(chunk)])
+                logits = logits[len(chunk) :]
+                if slot.length == len(rows[slots.index(slot)]):
+                    decoder.release(slot)
+        return [np.concatenate(parts[slot]) for slot in slots]
 
     def close(self) -> None:
         self.engine.close()
@@ -67,8 +87,33 @@ class GeneratingModel(GraphModel):
             raise PipelineError("The model is closed.")
         return session
 
-    def _new_decoder(self) -> Decoder:
+    def _new_decoder(self) -> GraphDecoder:
         raise NotImplementedError
+
+    def _prefixes(self, decoder: GraphDecoder) -> Prefixes | None:
+        asked = self._options.prefix_cache_mb
+        megabytes = PREFIX_CACHE_MB if asked is None else asked
+        return Prefixes(decoder, megabytes * 10**6) if megabytes and "prefix_cache_mb" in self.generation_keys else None
+
+    def _drafts(self) -> DraftModel | None:
+        if (asked := self._options.draft_model) is None:
+            return None
+        shared = {"threads": self._options.threads, "device": self.device}
+        section: dict[str, Any] = {**shared, **({"source": asked} if isinstance(asked, str) else asked)}
+        with blaming("draft_model"):
+            if "draft_model" in section:
+                raise ConfigError("it cannot have a draft model of its own.")
+            if source := section.pop("source", None):
+                draft = GeneratingModel.from_pretrained(source, **section)
+            else:
+                draft = type(self)(self.model_dir, **section)
+            if draft.generation_keys != self.generation_keys:
+                raise ConfigError(f"a {type(draft).__name__} cannot draft for a {type(self).__name__}.")
+            sizes = draft.vocabulary_size, self.vocabulary_size
+            if max(sizes) - min(sizes) > _MOST_PADDING:
+                raise ConfigError("it has {:,} tokens, and the model {:,}. They must share a tokenizer.".format(*sizes))
+        cost = draft._graph_size("decoder") / self._graph_size("decoder")
+        return DraftModel(draft._new_decoder(), cost, draft.max_positions, min(sizes))
 
 
 def output_logits(logits: Value) -> None:

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field, PositiveInt
 
-from modelyard.graphs import Activation, Builder, Heads, Linear, Value
+from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
 from modelyard.models import CausalModel, Settings
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
@@ -42,7 +42,8 @@ class GPT2(CausalModel):
     def attention(self, g: Builder, x: Value, layer: int) -> Value:
         s = self.settings
         heads = Heads(s.n_head, s.n_embd // s.n_head, scale=s.attention_scale(layer))
-        return _conv1d(g, g.attention(_conv1d(g, x, "c_attn"), heads=heads), "c_proj")
+        qkv = _conv1d(g.at(role=Role.SENSITIVE), x, "c_attn")
+        return _conv1d(g, g.attention(qkv, heads=heads), "c_proj")
 
     def mlp(self, g: Builder, x: Value) -> Value:
         return _conv1d(g, g.activation(_conv1d(g, x, "c_fc"), self.settings.activation_function), "c_proj")

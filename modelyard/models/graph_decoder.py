@@ -12,6 +12,7 @@ from modelyard.runtime.buffers import Buffer, CacheShape, allocate
 from modelyard.runtime.session import Array, Binding, Session, View
 
 LEAST_CAPACITY = 128
+MANY_TOKENS = 16  # from which a step goes to the graph for prompts, where there is one
 KEPT_PLACES = 2048  # an idle cache of more rows times positions than this is given back
 
 
@@ -31,16 +32,18 @@ class GraphDecoder:
     in capacity as it needs to.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, for_prompts: Session | None = None) -> None:
         self._session = session
+        self._for_prompts = for_prompts or session
         self._names = [name for name in session.inputs if name.startswith("past.")]
         self._vocabulary_size: int = session.outputs["logits"].shape[-1]
+        self._shortlist_rows = np.zeros(1, np.int64)
         self.reset()
 
     def reset(self) -> None:
         self._rows: list[Row | None] = []
         self._cache: Buffer | None = None
-        self._binding: Binding | None = None
+        self._bindings: dict[Session, Binding] = {}
         self._bound_rows = 0
 
     def open(self, contexts: Sequence[Any]) -> list[Row]:
@@ -56,6 +59,17 @@ class GraphDecoder:
     def rewind(self, slot: Row, count: int) -> None:
         slot.length -= count
 
+    def read(self, slot: Row, start: int, stop: int) -> Array:
+        assert self._cache is not None
+        return self._cache.read_row(slot.index, start, stop)
+
+    def restore(self, slot: Row, parts: Sequence[Array]) -> None:
+        length = sum(part.shape[2] for part in parts)
+        self._reserve(length + LEAST_CAPACITY)  # growing straight afterwards would copy it all again
+        assert self._cache is not None
+        self._cache.write_row(slot.index, *parts)
+        slot.length = length
+
     def release(self, slot: Row) -> None:
         self._rows[slot.index] = None
         if self._cache and not any(self._rows) and self._cache.shape.rows * self._cache.shape.capacity > KEPT_PLACES:
@@ -68,20 +82,22 @@ class GraphDecoder:
 
         input_ids = np.zeros((len(feeds), width), np.int64)
         past, new, wanted = np.zeros((3, len(feeds)), np.int32)
-        for row, tokens, logit_count in feeds:
+        for row, tokens, logit_count, _ in feeds:
             input_ids[row.index, : len(tokens)] = tokens
             past[row.index], new[row.index], wanted[row.index] = row.length, len(tokens), logit_count
             row.length += len(tokens)
 
         logits = np.empty((wanted.sum(), self._vocabulary_size), np.float32)
         further = self._further_feeds()
-        binding = self._bound()
+        session = self._for_prompts if new.sum() >= MANY_TOKENS else self._session
+        self._shortlist_rows[0] = len(logits) * all(feed.best_only for feed in feeds)
+        binding = self._bound(session)
         binding.output("logits", View.of(logits))
         lengths = {"past_lengths": past, "input_lengths": new, "logit_counts": wanted}
         binding.run({"input_ids": input_ids, **lengths, **further})
 
         ends = wanted.cumsum().tolist()
-        order = [ends[row.index] - back for row, _, count in feeds for back in range(count, 0, -1)]
+        order = [ends[row.index] - back for row, _, count, _ in feeds for back in range(count, 0, -1)]
         return logits if order == sorted(order) else logits[order]
 
     def _further_feeds(self) -> dict[str, Array]:
@@ -115,15 +131,18 @@ class GraphDecoder:
         shape = CacheShape(len(self._names), rows, heads, capacity, head_size)
         lengths = {row.index: row.length for row in self._rows if row and row.length}
         self._cache = cache.grown(shape, lengths) if cache else allocate(shape, dtype, self._session.device)
-        self._binding = None
+        self._bindings = {}
 
-    def _bound(self) -> Binding:
+    def _bound(self, session: Session) -> Binding:
         """The cache stays bound until it grows, or the number of rows changes."""
-        rows = len(self._rows)
-        if self._binding is None or self._bound_rows != rows:
-            self._binding, self._bound_rows = self._session.bind(), rows
-            self._bind_cache(self._binding, rows)
-        return self._binding
+        if self._bound_rows != len(self._rows):
+            self._bindings, self._bound_rows = {}, len(self._rows)
+        if session not in self._bindings:
+            self._bindings[session] = session.bind()
+            self._bind_cache(self._bindings[session], self._bound_rows)
+            if "shortlist_rows" in session.optional_inputs:
+                self._bindings[session].input("shortlist_rows", View.of(self._shortlist_rows))
+        return self._bindings[session]
 
     def _bind_cache(self, binding: Binding, rows: int) -> None:
         assert self._cache is not None

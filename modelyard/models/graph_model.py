@@ -67,8 +67,10 @@ class GraphModel(Model):
 
     ExportOptions: ClassVar[type[ExportOptions]] = ExportOptions
     graph_names: ClassVar[tuple[str, ...]]
+    optional_graph_names: ClassVar[tuple[str, ...]] = ()
     fp32_on_cuda: ClassVar[bool] = True
-    takes_draft_model: ClassVar[bool] = False
+    generation_keys: ClassVar[tuple[str, ...]] = ()
+    """Which of the load keys that serve only generation it has a use for."""
 
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
@@ -82,7 +84,7 @@ class GraphModel(Model):
         self.sessions = self._open_sessions(self._folder) if self._export else self._open_cached()
 
     def recipes(self, options: Any) -> Mapping[str, GraphRecipe]:
-        """How to build each of `graph_names`, given the `ExportOptions`."""
+        """How to build each of `graph_names`, and any of `optional_graph_names`, given the `ExportOptions`."""
         raise NotImplementedError
 
     @classmethod
@@ -110,7 +112,8 @@ class GraphModel(Model):
     @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
         if FolderConfig.read(repository.folder).export:
-            return [*cls.side_files(repository), *(file for name in cls.graph_names for file in graph_files(name))]
+            names = cls.graph_names + cls.optional_graph_names
+            return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
         return [*cls.side_files(repository), *cls.weight_files(repository)]
 
     @classmethod
@@ -130,7 +133,7 @@ class GraphModel(Model):
         if self._export:
             return self._export.model_dump(exclude_none=True)
         self._build(folder, checked)
-        for name in () if checked.external_data else self.graph_names:
+        for name in () if checked.external_data else self.recipes(checked):
             join_files(folder, name, required=checked.external_data is False)
         on_hub = {"source": self.repository.source, "revision": self.repository.revision}
         return {"device": self._device.kind, "precision": self.precision, **(on_hub if on_hub["revision"] else {})}
@@ -141,8 +144,9 @@ class GraphModel(Model):
     @classmethod
     def _checked(cls, options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
         checked = check(LoadOptions, options, origin=origin, prefix=prefix)
-        if checked.draft_model is not None and not cls.takes_draft_model:
-            raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}draft_model'. Drop it.")
+        for key in ("draft_model", "prefix_cache_mb"):
+            if getattr(checked, key) is not None and key not in cls.generation_keys:
+                raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}{key}'. Drop it.")
         if checked.world_size not in (None, 1):
             raise ConfigError(
                 f"{origin}: '{prefix}world_size' is {checked.world_size}, but {cls.__name__} runs in one process. "
@@ -180,7 +184,15 @@ class GraphModel(Model):
         return graph_cache.load(key, lambda folder: self._build(folder, self.ExportOptions()), self._open_sessions)
 
     def _open_sessions(self, folder: Path) -> dict[str, Session]:
-        return {name: Session(folder / graph_files(name)[0], self._device, self._options) for name in self.graph_names}
+        self._graph_folder = folder
+        present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
+        names = [*self.graph_names, *present]
+        return {name: Session(folder / graph_files(name)[0], self._device, self._options) for name in names}
+
+    def _graph_size(self, name: str) -> int:
+        """In bytes, with its weights."""
+        paths = [self._graph_folder / file for file in graph_files(name)]
+        return sum(path.stat().st_size for path in paths if path.exists())
 
     def _build(self, folder: Path, options: Any) -> None:
         weights = self.open_weights(self.repository, self.settings)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, PositiveFloat, PositiveInt, model_validator
 
 from modelyard.config import Record
-from modelyard.graphs import Activation, Builder, Heads, Rotary, Value
+from modelyard.graphs import Activation, Builder, Heads, Role, Rotary, Value
 from modelyard.graphs.graph import Array
 from modelyard.models import CausalModel, Settings
 from modelyard.registry import MODELS
@@ -102,7 +102,9 @@ class Llama(CausalModel):
 
     def attention(self, g: Builder, x: Value, layer: int) -> Value:
         s = self.settings
-        x = g.attention(*self.qkv(g, x), heads=s.heads, rotary=self.rotary, window=s.window(layer))
+        x = g.attention(
+            *self.qkv(g.at(role=Role.SENSITIVE), x), heads=s.heads, rotary=self.rotary, window=s.window(layer)
+        )
         return g.linear(x, "o_proj", bias=s.attention_bias)
 
     def mlp(self, g: Builder, x: Value) -> Value:

@@ -121,6 +121,10 @@ def open_source(section: Mapping[str, Any], origin: str = "from_pretrained", pre
     options = anchored_model({key: value for key, value in section.items() if key not in where}, Path())
     if isinstance(options.get("tuning_results"), str):
         read_results(Path(options["tuning_results"]))  # a bad file is found before anything is downloaded
+    if asked.local_files_only and (draft := options.get("draft_model")):
+        draft = {"source": draft} if isinstance(draft, str) else draft
+        if isinstance(draft, Mapping) and "source" in draft:
+            options["draft_model"] = {"local_files_only": True, **draft}
     repository = open_repository(asked.source or "", revision=asked.revision, local_files_only=asked.local_files_only)
     repository.fetch([FILE_NAME, CONFIG_NAME])
     return Source(repository, folder_config_of(repository), asked, options)

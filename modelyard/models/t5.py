@@ -147,7 +147,8 @@ class T5(T5Layers, EncoderDecoderModel):
         if s.scale_decoder_outputs and x.width:
             x = x * x.width**-0.5
         tied = s.tie_word_embeddings
-        return g.head(x, g.tied(_embedding(g, "decoder", tied), "lm_head", tied)[1])
+        head = g.tied(_embedding(g, "decoder", tied), "lm_head", tied)[1]
+        return g.head(x, head, gain=g.weight("decoder.final_layer_norm.weight"))
 
 
 def distance_buckets(offsets: Array, count: int, reach: int, *, causal: bool) -> Array:

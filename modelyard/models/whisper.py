@@ -115,7 +115,7 @@ class Whisper(GeneratingModel):
             x = x + inner.linear(heard, "encoder_attn.out_proj", bias=True)
             x = x + self.mlp(inner, x)
         x = g.layer_norm(x, "decoder.layer_norm", _EPSILON)
-        return g.head(x, head, gain=g.weight("decoder.layer_norm.weight")), queries
+        return g.head(x, head, gain=g.weight("decoder.layer_norm.weight"), shortlisted=False), queries
 
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         s, frames, heads = self.settings, self.settings.max_source_positions, self.settings.decoder_heads

@@ -47,8 +47,8 @@ def build_pipeline(
         preprocessor: A registered name, a mapping with a `type`, a callable, or a list of those to chain.
         device: "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU.
         **keywords: `precision`, `backend`, `revision`, `local_files_only`, `threads`, `providers`, `session_options`,
-            `tuning_results`, `draft_model` and `world_size` say how the model is loaded. The rest become the defaults
-            of later calls.
+            `tuning_results`, `draft_model`, `prefix_cache_mb` and `world_size` say how the model is loaded. The
+            rest become the defaults of later calls.
     """
     user, origin = read_config(config)
     with blaming(f"{origin}: 'device'" if device is None else _ARGUMENTS):

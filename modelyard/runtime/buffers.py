@@ -41,8 +41,12 @@ class Buffer(ABC):
         """Copy a row's first `length` positions, at least."""
 
     @abstractmethod
-    def write_row(self, row: int, values: Array) -> None:
-        """Store [tensors, heads, length, head size] at the start of a row."""
+    def write_row(self, row: int, *parts: Array) -> None:
+        """Store arrays of [tensors, heads, length, head size], end to end, from the start of a row."""
+
+    @abstractmethod
+    def read_row(self, row: int, start: int, stop: int) -> Array:
+        """A copy of some positions, in the shape that `write_row` takes."""
 
     @abstractmethod
     def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
@@ -64,8 +68,11 @@ class HostBuffer(Buffer):
     def copy_row(self, source: int, target: int, length: int) -> None:
         self._array[:, target, :, :length] = self._array[:, source, :, :length]
 
-    def write_row(self, row: int, values: Array) -> None:
-        self._array[:, row, :, : values.shape[2]] = values
+    def write_row(self, row: int, *parts: Array) -> None:
+        np.concatenate(parts, axis=2, out=self._array[:, row, :, : sum(part.shape[2] for part in parts)])
+
+    def read_row(self, row: int, start: int, stop: int) -> Array:
+        return self._array[:, row, :, start:stop].copy()
 
     def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
         larger = type(self)(shape, self.dtype, self.device)
@@ -75,7 +82,7 @@ class HostBuffer(Buffer):
 
 
 class DeviceBuffer(Buffer):
-    """Memory that NumPy cannot reach. Every copy is a run of a one-node graph, so nothing travels through the host."""
+    """Memory that NumPy cannot reach. Every copy is a run of a one-node graph, so rows move without the host."""
 
     def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
         super().__init__(shape, dtype, device)
@@ -91,9 +98,14 @@ class DeviceBuffer(Buffer):
         for tensor in range(self.shape.tensors):
             self._copy(self.view(tensor, 1, source), self.view(tensor, 1, target))
 
-    def write_row(self, row: int, values: Array) -> None:
-        for tensor, part in enumerate(np.ascontiguousarray(values)):
+    def write_row(self, row: int, *parts: Array) -> None:
+        for tensor, part in enumerate(np.ascontiguousarray(np.concatenate(parts, axis=2))):
             self._copy(View.of(part[None]), self.view(tensor, 1, row))
+
+    def read_row(self, row: int, start: int, stop: int) -> Array:
+        values = np.empty(self.shape._replace(rows=1, capacity=stop - start), self.dtype)
+        self._copy(self._whole(), View.of(values), (0, row, 0, start, 0))
+        return values[:, 0]
 
     def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
         larger = type(self)(shape, self.dtype, self.device)
@@ -103,13 +115,13 @@ class DeviceBuffer(Buffer):
     def _whole(self) -> View:
         return View(self.device, self.dtype, self.shape, self.address)
 
-    def _copy(self, source: View, target: View) -> None:
-        """Copy to the start of each of the target's axes, and zero the rest."""
+    def _copy(self, source: View, target: View, skipped: tuple[int, ...] = ()) -> None:
+        """Copy what fits to the start of each of the target's axes, and zero the rest."""
         binding = _pad_session(self.dtype, self.device).bind()
         binding.input("source", source)
         binding.output("target", target)
-        after = np.subtract(target.shape, source.shape, dtype=np.int64)
-        binding.run({"pads": np.concatenate([np.zeros_like(after), after])})
+        before = -np.array(skipped or [0] * len(source.shape), np.int64)
+        binding.run({"pads": np.concatenate([before, np.subtract(target.shape, source.shape) - before])})
 
 
 @functools.cache

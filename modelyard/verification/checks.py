@@ -14,6 +14,7 @@ from modelyard.graphs.graph import Array
 from modelyard.hub import open_repository
 from modelyard.models import EncoderDecoderModel, EncoderModel, Model
 from modelyard.models.generating import GeneratingModel
+from modelyard.models.graph_decoder import MANY_TOKENS
 from modelyard.models.pytorch.architectures import TransformersEncoder, TransformersGenerator, TransformersSeq2Seq
 from modelyard.pipelines import Pipeline
 from modelyard.pipelines.sentence_embedding import SentenceEmbeddingPipeline
@@ -66,8 +67,8 @@ def verify(
         raise ConfigError(f"audio is a list of 1 to {len(RANDOM_LENGTHS)} recordings, for speech recognition alone.")
     pipe._check_open()
     theirs = Reference(_source_folder(model, last, reference))
-    floats_only = isinstance(model, Encoder) and model.device == "cpu" and model.precision != "fp16"
-    tolerance = TOLERANCES["fp32" if floats_only else model.precision]
+    eight_bits = isinstance(model, Encoder) and (model.device, model.precision) == ("cpu", "int4")
+    tolerance = TOLERANCES["int8" if eight_bits else model.precision]
 
     if isinstance(last, TextPreprocessor):
         real = [last.encode(text) for text in texts]
@@ -111,7 +112,12 @@ def _compare_graphs(
         if isinstance(model, Seq2Seq):
             sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
         ours = partial(model.batch_logits, rows, sources or [None] * len(rows))
-        yield Check.measure(name, ours, theirs.logits(generator, rows, sources), tolerance, logits=True)
+        expected = theirs.logits(generator, rows, sources)
+        yield Check.measure(name, ours, expected, tolerance, logits=True)
+    if isinstance(model, GeneratingModel) and "prompt" in model.sessions:  # the batches above went to that graph
+        few = rows[: MANY_TOKENS - 1]
+        ours = partial(model.batch_logits, few, [None] * len(few), step=1)
+        yield Check.measure(f"{name}, a token at a time", ours, expected[: len(few)], tolerance, logits=True)
 
 
 def _compare_vectors(pipe: Pipeline, theirs: Reference, texts: list[str], tolerance: Tolerance) -> Check:

@@ -3,7 +3,7 @@
 import pytest
 
 from modelyard.generation.drafts import Drafter
-from modelyard.generation.scheduler import DRAFT_TOKENS
+from modelyard.generation.scheduler import FULL_BATCH
 from tests.checkpoints import CORPUS
 from tests.generation.helpers import SMOLLM2, dictate, load
 
@@ -25,10 +25,10 @@ def test_a_draft_is_what_followed_the_match(tokens, limit, draft):
 
 def test_misses_silence_short_matches_until_a_draft_hits():
     drafter, tokens = Drafter(), [1, 2, 3, 4, 5, 1, 2]
-    drafter.record(0)
-    drafter.record(0)
+    drafter.record(0, 2)
+    drafter.record(0, 1)
     assert drafter.propose(tokens, 7) == []
-    drafter.record(1)
+    drafter.record(1, 2)
     assert drafter.propose(tokens, 7) == [3, 4]
 
 
@@ -37,7 +37,7 @@ def test_results_are_the_same_with_and_without_drafts(tiny_llama, seed, monkeypa
     """With a handful of tokens to choose from, the text repeats in part, so that drafts both hit and miss."""
     outcomes = []
     record = Drafter.record
-    monkeypatch.setattr(Drafter, "record", lambda self, count: (outcomes.append(count), record(self, count)))
+    monkeypatch.setattr(Drafter, "record", lambda self, *counts: (outcomes.append(counts[0]), record(self, *counts)))
     sampling = {"temperature": 0.7, "seed": seed} if seed % 2 else {"repetition_penalty": 1.2}
     pipe = load(tiny_llama, max_new_tokens=60, suppress_tokens=[*range(100), *range(104, 384)], **sampling)
     prompts = [text[: 9 + 7 * seed] for text in CORPUS[:3]]
@@ -46,7 +46,7 @@ def test_results_are_the_same_with_and_without_drafts(tiny_llama, seed, monkeypa
     assert max(outcomes) > 1
 
 
-@pytest.mark.parametrize(("streams", "longest", "steps"), [(1, 7, range(8, 14)), (1, 0, [48]), (DRAFT_TOKENS, 7, [48])])
+@pytest.mark.parametrize(("streams", "longest", "steps"), [(1, 7, range(8, 14)), (1, 0, [48]), (FULL_BATCH, 7, [48])])
 def test_drafts_save_steps_unless_they_are_off_or_the_batch_is_full(tiny_llama, streams, longest, steps):
     pipe = load(tiny_llama, max_new_tokens=48, prompt_lookup_num_tokens=longest)
     decoder = dictate(pipe, [100, 101, 102] * 20)

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from modelyard.errors import ModelError
+from modelyard.errors import ConfigError
 from modelyard.generation import Engine, GenerationOptions, Request
 from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.generation.scheduler import STEP_PLACES, STEP_TOKENS
@@ -150,6 +150,6 @@ def test_a_request_whose_rules_fail_leaves_the_others_running():
     engine = Engine(ScriptedDecoder([9], vocabulary_size=10))
     impossible, other = submit(engine, 2, 5, suppress_tokens=tuple(range(10))), submit(engine, 2, 5)
     finish(engine, impossible, other)
-    with pytest.raises(ModelError, match="forbid every token"):
+    with pytest.raises(ConfigError, match="forbid every token"):
         impossible.result()
     assert other.result()[0].tokens == [9] * 5

@@ -47,7 +47,7 @@ def test_a_further_layer_adds_only_fused_operators(tmp_path, model_type, precisi
     assert two - one == {product if op == "product" else op: count for op, count in LAYERS[model_type].items()}
 
 
-def test_int4_keeps_eight_bits_for_the_head(tmp_path):
+def test_int4_keeps_eight_bits_for_the_head_and_for_attentions_inputs(tmp_path):
     products = [node for node in exported_nodes(tmp_path, "llama", 1, "int4") if node.op_type == "MatMulNBits"]
-    assert [onnx.helper.get_node_attr_value(node, "bits") for node in products] == [4, 4, 4, 4, 4, 8]
+    assert [onnx.helper.get_node_attr_value(node, "bits") for node in products] == [8, 4, 4, 4, 4, 8]
     assert {onnx.helper.get_node_attr_value(node, "accuracy_level") for node in products} == {4}

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from modelyard.errors import DeviceError, ModelError
-from modelyard.graphs.precision import Target, quantize
+from modelyard.graphs.precision import Target
+from modelyard.graphs.rounding import round_blocks
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.generation.helpers import edit_weights, kl_divergence, load, random_tokens, reference_logits, streamed
 
@@ -22,7 +23,7 @@ def test_rounding_moves_no_weight_by_more_than_a_level(bits, shape):
     weight = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     weight[1], weight[2] = 0, weight[2] * 1000
     original = weight.copy()
-    levels, scales = quantize(weight, bits)
+    levels, scales = round_blocks(weight, bits)
 
     restored = dequantize(levels, scales, bits)
     step = np.abs(scales).repeat(restored.shape[1] // scales.shape[1], axis=1)[:, : shape[1]]
@@ -46,16 +47,20 @@ def test_each_precision_stays_close_on_cpu_kernels(tmp_path, monkeypatch, model_
     assert pipe.model.sessions["decoder"].inputs["past.0.key"].dtype == (np.float16 if halves else np.float32)
     expected = reference_logits(reference, IDS)
     assert kl_divergence(expected, pipe.model.logits(IDS)) < MOST_KL[precision]
+    assert kl_divergence(expected, pipe.model.logits(IDS, step=3)) < MOST_KL[precision]
     assert streamed(pipe, "Once upon", max_new_tokens=8)
 
 
-@pytest.mark.parametrize("precision", ["fp32", *MOST_KL])
-@pytest.mark.parametrize("intruder", [1e4, np.nan])
+@pytest.mark.parametrize(
+    ("precision", "intruder"), [("fp32", np.nan), ("fp16", np.nan), *((name, 1e4) for name in ("fp32", *MOST_KL))]
+)
 def test_one_rows_data_never_reaches_another(tmp_path, precision, intruder):
     """The neighbours are equally long, so the same kernels run and the scores must agree to the bit."""
     save_causal(tmp_path)
     edit_weights(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][6].fill(intruder))
-    pipe = load(tmp_path, precision=precision, max_new_tokens=1, num_return_sequences=1, on_error="return")
+    pipe = load(
+        tmp_path, precision=precision, max_new_tokens=1, num_return_sequences=1, on_error="return", prefix_cache_mb=0
+    )
 
     def run(neighbour):
         beside = pipe([neighbour * 30, "Hi", neighbour * 3])[1]

@@ -40,6 +40,14 @@ def test_a_damaged_export_fails_from_the_stage_at_fault(whisper, tmp_path):
     assert failures(load(SPEECH, tmp_path))[0] == "encoder states"
 
 
+def test_a_quantised_model_passes_unless_its_encoder_is_wrong(monkeypatch):
+    pipe = load(SPEECH, "openai/whisper-tiny", precision="int8")
+    assert all(check.passed for check in modelyard.verify(pipe, **SHORT).checks)
+    encode = pipe.model.hidden_states
+    monkeypatch.setattr(pipe.model, "hidden_states", lambda features: -encode(features))
+    assert "real text" in failures(pipe)
+
+
 def test_wrong_features_fail(whisper, monkeypatch):
     monkeypatch.setattr("modelyard.preprocessors.log_mel.RANGE", 7)
     assert failures(whisper)[0] == "log-mel features"

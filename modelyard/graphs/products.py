@@ -1,0 +1,87 @@
+"""The ways to multiply activations by an [out, in] weight: as floats, as blocks of few bits, or as rows of integers."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from modelyard.graphs.graph import Array, Graph, Value
+from modelyard.graphs.rounding import BLOCK_SIZES, hadamard, round_blocks, round_rows
+
+_MIXED = 32  # features that a rotation mixes. Twice as many would cost twice the time, and gain little
+
+
+def float_product(x: Value, weight: Array, bias: Value | None, name: str) -> Value:
+    matrix = x.graph.constant(weight.astype(x.dtype, copy=False), name)
+    return x.graph.op("Gemm", x, matrix, bias, name=name, width=len(weight), transB=1)
+
+
+def block_product(x: Value, weight: Array, bias: Value | None, name: str, bits: int) -> Value:
+    """The quickest for a few tokens, where the time goes on reading the weights."""
+    graph, (width, depth) = x.graph, weight.shape
+    levels, scales = round_blocks(weight, bits)
+    stored = graph.constant(levels, name), graph.constant(scales.astype(x.dtype), f"{name}.scales")
+    # Level 4 rounds activations to 8 bits, block by block. Without it a CPU is up to 50 times slower.
+    layout = {"K": depth, "N": width, "bits": bits, "block_size": BLOCK_SIZES[bits], "accuracy_level": 4}
+    return graph.op("com.microsoft:MatMulNBits", x, *stored, None, None, bias, name=name, width=width, **layout)
+
+
+class _Rows(NamedTuple):
+    levels: Value
+    scales: Value
+
+
+class RowProducts:
+    """The quickest for many tokens on a CPU: 8-bit products, with one scale for each token and each output feature.
+
+    A few features are far larger than the rest, and one scale would round the rest away. So activations and weights
+    are both rotated first, which spreads those features over their neighbours and leaves the product as it is.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._rounded = functools.cache(self._round)  # layers that read the same value share it
+
+    def __call__(self, x: Value, weight: Array, bias: Value | None, name: str) -> Value:
+        graph, rows = self._graph, self._rounded(x)
+        levels, scales = round_rows(weight, _rotation(x))
+        result = graph.op(
+            "com.microsoft:MatMulIntegerToFloat",
+            rows.levels,
+            graph.constant(levels.T, name),
+            rows.scales,
+            graph.constant(scales, f"{name}.scales"),
+            self._grid[1],
+            name=name,
+            dtype=np.float32,
+            width=len(weight),
+        )
+        return result if bias is None else result + bias  # the operator would add it before the rows' scales apply
+
+    def _round(self, x: Value) -> _Rows:
+        graph, rotation, (step, zero) = self._graph, _rotation(x), self._grid
+        groups = graph.op("Reshape", x, graph.ints([-1, len(rotation)]))
+        x = graph.op("Reshape", graph.op("MatMul", groups, graph.constant(rotation)), graph.ints([-1, x.width or 0]))
+        largest = graph.op("ReduceMax", graph.op("Abs", x), graph.ints([1]))
+        return _Rows(
+            graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero, dtype=np.uint8), largest * step
+        )
+
+    @functools.cached_property
+    def _grid(self) -> tuple[Value, Value]:
+        """The step between levels, and the level of zero.
+
+        Without VNNI, x86 adds pairs of products in 16 bits, and saturates. The graph tries the worst case whenever it
+        runs, and then takes half of the levels, so one file is right on every processor.
+        """
+        graph = self._graph
+        worst = graph.constant(np.full((2, 4), 255, np.uint8)), graph.constant(np.full((4, 2), 127, np.int8))
+        total = graph.op("ReduceMin", graph.op("MatMulInteger", *worst, dtype=np.int32), keepdims=0)
+        whole = graph.op("Equal", total, graph.constant(np.array(4 * 255 * 127, np.int32)), dtype=bool).cast(np.int64)
+        steps, zeros = np.array([1 / 63, 1 / 127], np.float32), np.array([64, 128], np.uint8)
+        return graph.op("Gather", graph.constant(steps), whole), graph.op("Gather", graph.constant(zeros), whole)
+
+
+def _rotation(x: Value) -> Array:
+    return hadamard(math.gcd(_MIXED, x.width or 1))
