@@ -7,7 +7,7 @@ import pkgutil
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, report, suites
+from benchmarks import chart, data, report, suites
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -59,6 +59,7 @@ def main() -> None:
     if arguments.write:
         page = report.block(arguments.suite).sub(lambda _: f"{text}\n", PAGE.read_text("utf-8"))
         PAGE.write_text(page, "utf-8")
+        PAGE.with_suffix(".svg").write_text(chart.chart(page), "utf-8")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Engine:
 
     name: str
     adapter: str
-    options: Mapping[str, str | bool] = field(default_factory=dict)
+    options: Mapping[str, str | int] = field(default_factory=dict)
 
     @property
     def python(self) -> str:

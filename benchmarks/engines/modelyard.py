@@ -1,5 +1,6 @@
 """modelyard, through its public API and with its defaults."""
 
+import time
 from itertools import cycle, islice
 
 import numpy as np
@@ -9,17 +10,33 @@ from modelyard import build_pipeline
 
 
 class Generator:
-    def __init__(self, model: str, threads: int, precision: str, **options: int) -> None:
+    def __init__(self, model: str, threads: int, precision: str, **options: str | int) -> None:
         self._pipe = build_pipeline(
             "text-generation", model, device="cpu", threads=threads, precision=precision, **options
         )
 
-    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
-        results = self._pipe(prompts, batch_size=len(prompts), max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+    def generate(self, prompts: list[str], new_tokens: int, options: dict | None = None) -> list[Completion]:
+        lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+        results = self._pipe(prompts, batch_size=len(prompts), **lengths, **options or {})
         return [Completion(result["usage"]["prompt_tokens"], result["token_ids"]) for result in results]
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
         return self._pipe.model.logits(token_ids)
+
+    def logits_in_steps(self, token_ids: list[int]) -> np.ndarray:
+        return self._pipe.model.logits(token_ids, step=8)
+
+    def two_turns(self, *texts: str) -> list[float]:
+        """The seconds until each answer starts."""
+        messages, seconds = [], []
+        for text in texts:
+            messages.append({"role": "user", "content": text})
+            start = time.perf_counter()
+            chunks = self._pipe.stream_generate(messages, max_new_tokens=32)
+            first = next(chunks)
+            seconds.append(time.perf_counter() - start)
+            messages.append({"role": "assistant", "content": [first, *chunks][-1]["text"]})
+        return seconds
 
 
 class Translator:

@@ -1,5 +1,7 @@
 """transformers on PyTorch, in fp32: the reference."""
 
+import shutil
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 import transformers
 
 from benchmarks.engines import BATCH_SIZE, Completion
+from benchmarks.engines.checkpoints import download
 
 
 def _load(kind: Any, model: str, threads: int) -> tuple[Any, Any]:
@@ -28,6 +31,26 @@ class Generator:
     @torch.inference_mode()
     def logits(self, token_ids: list[int]) -> np.ndarray:
         return self._model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+class RandomLlama:
+    """TinyLlama's shape, with the tokenizer of `model`."""
+
+    def __init__(self, model: str, threads: int) -> None:
+        self._source = download(model)
+
+    def save(self, folder: str) -> int:
+        """Returns the number of weights."""
+        shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+        heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
+        config = transformers.AutoConfig.from_pretrained(self._source, **shape, **heads)
+        if not Path(folder, "tokenizer_config.json").exists():
+            torch.manual_seed(0)
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            for name in ("tokenizer.json", "tokenizer_config.json"):
+                shutil.copyfile(self._source / name, Path(folder, name))
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
 
 
 class Translator:

@@ -22,13 +22,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import data
+from benchmarks.generators import MODEL, Corpus, Workload
 from benchmarks.harness import PAUSE_SECONDS, Bench, Engine, Worker, log
 from benchmarks.report import Table, Target, verdicts
 from benchmarks.servers import Server, started
 from benchmarks.suites.encoders import MINILM
-from benchmarks.suites.text_generation import MODEL, Corpus, Workload
 
-DIRECT = Engine("modelyard-direct", "modelyard:Generator", {"precision": "fp32"})
+NO_REUSE = {"prefix_cache_mb": 0}  # each prompt is sent twice, and the peer keeps none either
+DIRECT = Engine("modelyard-direct", "modelyard:Generator", {"precision": "fp32", **NO_REUSE})
 OURS = Engine("modelyard-serve", "modelyard:")
 PEER = Engine("llama-server", "llama_server:Converter")
 ENGINES = [DIRECT, OURS, PEER]
@@ -62,17 +63,19 @@ def run(bench: Bench) -> list[Table]:
             clients[PEER.name] = Client(stack.enter_context(peer(bench)), {"ignore_eos": True, "cache_prompt": False})
         direct = stack.enter_context(bench.start_all([DIRECT], MODEL)).get(DIRECT.name)
         if bench.selects(OURS):
-            clients = {OURS.name: Client(stack.enter_context(ours(bench)), {"min_tokens": LOAD.new_tokens}), **clients}
+            server = stack.enter_context(ours(bench, NO_REUSE))
+            clients = {OURS.name: Client(server, {"min_tokens": LOAD.new_tokens}), **clients}
         speed = measure_speed(bench, direct, clients)
-        mixed = measure_mixed(clients[OURS.name].server if OURS.name in clients else None)
+    with ExitStack() as stack:
+        mixed = measure_mixed(stack.enter_context(ours(bench, {})) if bench.selects(OURS) else None)
     return [speed, mixed, verdicts(targets(speed, mixed))]
 
 
 @contextmanager
-def ours(bench: Bench) -> Iterator[Server]:
+def ours(bench: Bench, writer: Mapping[str, int]) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         configs = {Path(folder, "writer.json"): "text-generation", Path(folder, "embedder.json"): "sentence-embedding"}
-        for (path, task), model in zip(configs.items(), (MODEL, MINILM), strict=True):
+        for (path, task), model in zip(configs.items(), ({"source": MODEL, **writer}, MINILM), strict=True):
             path.write_text(json.dumps({"task": task, "device": "cpu", "model": model}))
         settings = ["--set", f"threads={bench.threads}", "--set", "precision=fp32"]
         with started([sys.executable, "-P", "-m", "modelyard", "serve", *configs, *settings]) as server:

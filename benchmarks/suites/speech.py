@@ -1,6 +1,7 @@
 """whisper-tiny and whisper-base on LibriSpeech: clips, long files, word timestamps and memory."""
 
 import difflib
+import math
 import statistics
 import tempfile
 import wave
@@ -14,6 +15,7 @@ from benchmarks import data, metrics
 from benchmarks.data import Clip
 from benchmarks.engines import Word
 from benchmarks.harness import Bench, Engine, Worker, log, race
+from benchmarks.limits import Limits
 from benchmarks.report import Table, Target, verdicts
 
 MODELS = ("openai/whisper-tiny", "openai/whisper-base")
@@ -57,7 +59,7 @@ def run(bench: Bench) -> list[Table]:
                 caption = f"{model} on the same clips, joined into one file for each round."
                 long = measure(caption, workers, joined, clips[0], normaliser)
                 fidelity = measure_fidelity(bench, model, workers, clips[::SAMPLE_STRIDE])
-            tables += [short, long, fidelity]
+            tables += [short, long, shares_of_limit(bench, model, short, long, clips, joined), fidelity]
             targets += model_targets(model.partition("/")[2], short, long, fidelity)
         memory = measure_memory(bench, clips, Path(folder, "repeated.wav"))
     growth = memory.ratio(MEMORY, str(MANY_MINUTES), str(FEW_MINUTES))
@@ -92,6 +94,20 @@ def measure(
         table.put(name, SPEED, statistics.median(n / reply.seconds for n, reply in zip(lengths, replies, strict=True)))
         transcripts = normaliser.call("words", [text for reply in replies for text in reply.value]).value
         table.put(name, ERRORS, metrics.word_error_rate(references, transcripts))
+    return table
+
+
+def shares_of_limit(
+    bench: Bench, model: str, short: Table, long: Table, clips: list[Clip], joined: Sequence[list[Clip]]
+) -> Table:
+    limits = Limits(bench, model)
+    kinds = {"Clips": (short, clips), "Long files": (long, [file for share in joined for file in share])}
+    table = limits.table(list(kinds))
+    for column, (speeds, files) in kinds.items():
+        windows, seconds = sum(math.ceil(file.seconds / 30) for file in files), sum(file.seconds for file in files)
+        for precision, engine in OURS.items():
+            if speed := speeds.get(engine.name, SPEED):
+                table.put(engine.name, column, limits.encoding(precision, windows) * speed / seconds)
     return table
 
 
