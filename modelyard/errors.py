@@ -72,11 +72,13 @@ def suggest(name: object, names: Iterable[str]) -> str:
 
 
 @contextmanager
-def blaming(origin: str, note: str = "") -> Iterator[None]:
+def blaming(
+    origin: str, note: str = "", kinds: tuple[type[ModelyardError], ...] = (ConfigError, DeviceError, RegistryError)
+) -> Iterator[None]:
     """Say where a wrong name or value came from. `note` is added when a name is not registered."""
     try:
         yield
-    except (ConfigError, DeviceError, RegistryError) as error:
+    except kinds as error:
         error.args = (f"{origin}: {error}{note if isinstance(error, RegistryError) else ''}",)
         raise
 

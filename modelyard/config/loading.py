@@ -1,11 +1,13 @@
 """The keys that say how a model is loaded."""
 
 import builtins
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from modelyard.config.records import Record
+from modelyard.config.records import Record, check
+from modelyard.errors import ConfigError
 
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 
@@ -33,6 +35,41 @@ class LoadOptions(Record):
     draft_model: str | dict[str, Any] | None = None
     prefix_cache_mb: int | None = Field(None, ge=0)
     world_size: int | None = Field(None, ge=1, le=64)
+
+    @field_validator("draft_model", mode="before")
+    @classmethod
+    def _names_a_model(cls, value: Any) -> Any:
+        is_section = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+        if not (value is None or is_section or (isinstance(value, str) and value)):
+            raise ValueError("should be a name, a folder, or a section such as {'precision': 'int8'}")
+        return value
+
+
+class _DraftOptions(LoadOptions, SourceOptions):
+    neighbours: ClassVar[tuple[str, ...]] = ()
+
+    source: str | None = Field(None, min_length=1)
+    device: str | None = None
+    backend: Literal["onnx"] | None = None
+
+
+def draft_section(asked: str | Mapping[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
+    """A `draft_model` as a checked section. It has a `source` only if it is another model."""
+    given = {"source": asked} if isinstance(asked, str) else asked
+    section = {key: value for key, value in given.items() if value is not None}
+    prefix += "draft_model."
+    check(_DraftOptions, section, origin=origin, prefix=prefix)
+    refused = {
+        "draft_model": "a draft model cannot have one of its own",
+        "prefix_cache_mb": "a draft model keeps only its last sequence",
+    }
+    if "source" not in section:
+        section.pop("local_files_only", None)  # the files are here already
+        refused |= dict.fromkeys(("type", "revision"), "without a 'source', the draft is the same checkpoint")
+    for key in section:
+        if key in refused:
+            raise ConfigError(f"{origin}: drop '{prefix}{key}': {refused[key]}.")
+    return section
 
 
 LOAD_KEYS = frozenset({*LoadOptions.model_fields, "revision", "local_files_only"})

@@ -140,9 +140,8 @@ class Engine:
             self._count_fed(request, 1)
             self._advance(request, logits[accepted : accepted + 1])
             accepted += 1
-        if request.done:
-            return len(draft)  # what was guessed beyond the end is no miss
-        self._decoder.rewind(request.slots[0], len(draft) - accepted)
+        if not request.done:
+            self._decoder.rewind(request.slots[0], len(draft) - accepted)
         return accepted
 
     def _advance(self, request: Request, logits: Logits) -> None:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from modelyard.errors import ConfigError, InputError, PipelineError, blaming
+from modelyard.config.loading import draft_section
+from modelyard.errors import ConfigError, InputError, ModelyardError, PipelineError, blaming
 from modelyard.files import read_settings
 from modelyard.generation import Engine, Feed, GenerationOptions
 from modelyard.generation.decoder import Logits
@@ -98,11 +99,9 @@ class GeneratingModel(GraphModel):
     def _drafts(self) -> DraftModel | None:
         if (asked := self._options.draft_model) is None:
             return None
-        shared = {"threads": self._options.threads, "device": self.device}
-        section: dict[str, Any] = {**shared, **({"source": asked} if isinstance(asked, str) else asked)}
-        with blaming("draft_model"):
-            if "draft_model" in section:
-                raise ConfigError("it cannot have a draft model of its own.")
+        inherited = {"threads": self._options.threads, "device": self.device, "backend": "onnx"}
+        section: dict[str, Any] = inherited | draft_section(asked, "model")
+        with blaming("draft_model", kinds=(ModelyardError,)):
             if source := section.pop("source", None):
                 draft = GeneratingModel.from_pretrained(source, **section)
             else:

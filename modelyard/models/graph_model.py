@@ -12,6 +12,7 @@ from pydantic import ConfigDict, field_validator
 
 from modelyard import graphs
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
+from modelyard.config.loading import draft_section
 from modelyard.errors import ConfigError, DeviceError, ModelError
 from modelyard.files import read_settings
 from modelyard.graphs.files import graph_files, join_files, new_graph
@@ -21,6 +22,7 @@ from modelyard.hub import Repository
 from modelyard.models.base import Model
 from modelyard.models.lookup import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
+from modelyard.registry import MODELS
 from modelyard.runtime import graph_cache
 from modelyard.runtime.devices import CUDA_PROVIDER, Device, choose_device, parse_device
 from modelyard.runtime.session import Session
@@ -76,7 +78,9 @@ class GraphModel(Model):
         super().__init__(model_dir, device="cpu", **options)
         self._options = self._checked(options, "model")
         self._folder = Path(model_dir).absolute()
-        self._export = FolderConfig.read(self._folder).export
+        folder_config = FolderConfig.read(self._folder)
+        self._export = folder_config.export
+        self._check_exported_graphs(folder_config)
         self.checkpoint_config = self.read_config(self.repository)
         self.settings = self.settings_of(self.checkpoint_config, self._folder)
         self._device, self.precision = self._place(device)
@@ -147,12 +151,25 @@ class GraphModel(Model):
         for key in ("draft_model", "prefix_cache_mb"):
             if getattr(checked, key) is not None and key not in cls.generation_keys:
                 raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}{key}'. Drop it.")
+        if checked.draft_model is not None:
+            draft_section(checked.draft_model, origin, prefix)
         if checked.world_size not in (None, 1):
             raise ConfigError(
                 f"{origin}: '{prefix}world_size' is {checked.world_size}, but {cls.__name__} runs in one process. "
                 "Pass world_size=1. Only GPT-2 and GPT-3 are split over ranks, by build_pipeline."
             )
         return checked
+
+    def _check_exported_graphs(self, config: FolderConfig) -> None:
+        """Another task's graph may have the same name and inputs, as T5's encoders do, and compute something else."""
+        if not (config.modelyard and config.export) or type(self) in MODELS.modules.get(config.task or "", {}).values():
+            return
+        exported = {name.removesuffix(".onnx") for name in config.modelyard.files if name.endswith(".onnx")}
+        if exported and exported.difference(self.optional_graph_names) != set(self.graph_names):
+            raise ModelError(
+                f"{self.repository.source} was exported for {config.task}, and its graphs do not serve this task. "
+                "Export the source model again, for the task that you need."
+            )
 
     def _place(self, name: str | None) -> tuple[Device, Precision]:
         precision, export = self._options.precision, self._export

@@ -1,6 +1,7 @@
 """A draft model changes how many steps a result takes, and nothing else."""
 
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,13 @@ def test_it_backs_off_when_its_guesses_miss(tiny_llama, stranger, drafts):
     assert 0 < len(drafts) < 15
 
 
+def test_it_backs_off_when_answers_end_before_a_guess_hits(tiny_llama, stranger, drafts):
+    first, second = load(tiny_llama, **PLAIN)("Hi")["token_ids"][:2]
+    pipe = load(tiny_llama, draft_model=stranger, **{**PLAIN, "eos_token_id": second})
+    assert [pipe("Hi")["token_ids"] for _ in range(40)] == [[first]] * 40
+    assert 0 < len(drafts) < 15
+
+
 def test_it_rests_beside_other_requests_and_beams(tiny_llama, drafts):
     pipe = load(tiny_llama, draft_model=ITSELF, **PLAIN)
     pipe(["Hi"] * FULL_BATCH)
@@ -115,10 +123,39 @@ def test_a_model_that_cannot_draft_is_refused(tiny_llama, tmp_path):
             load(tiny_llama, draft_model=draft)
 
 
+@pytest.mark.parametrize(
+    ("draft", "message"),
+    [
+        ("", "'draft_model' is '': should be a name, a folder, or a section"),
+        (5, "'draft_model' is 5: should be a name, a folder, or a section"),
+        ({"source": ""}, "'draft_model.source' is ''"),
+        ({"backend": "torch"}, "'draft_model.backend' is 'torch': should be 'onnx'"),
+        ({"prefix_cache_mb": 5}, "drop 'draft_model.prefix_cache_mb'"),
+        ({"revision": "main"}, "drop 'draft_model.revision': without a 'source'"),
+        ({"model_dir": "x"}, "unknown key 'draft_model.model_dir'"),
+        ({"sorce": "x"}, "unknown key 'draft_model.sorce'. Did you mean 'source'"),
+    ],
+)
+def test_a_wrong_section_is_refused_before_the_weights_are_needed(tiny_llama, tmp_path, draft, message):
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    for path in tiny_llama.glob("tokenizer*"):
+        shutil.copy(path, tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path, draft_model=draft)
+
+
+def test_an_export_drafts_for_an_export(tiny_llama, tmp_path, drafts):
+    plain = load(tiny_llama, **PLAIN)
+    plain.export(tmp_path / "exact")
+    load(tiny_llama, **ITSELF).export(tmp_path / "rough")
+    assert build_pipeline(model=tmp_path / "exact", draft_model=tmp_path / "rough")("Hi") == plain("Hi")
+    assert sum(accepted for accepted, _ in drafts) > 20
+
+
 def test_local_files_only_holds_for_the_draft_model_too(tiny_llama, stranger):
     pipe = load(tiny_llama, draft_model=stranger, local_files_only=True)
     assert pipe.config["model"]["draft_model"] == {"source": str(stranger), "local_files_only": True}
-    with pytest.raises(ModelyardError, match="gone"):
+    with pytest.raises(ModelyardError, match=r"^draft_model: .*gone"):
         load(tiny_llama, draft_model=stranger / "gone", local_files_only=True)
 
 

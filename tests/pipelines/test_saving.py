@@ -8,6 +8,7 @@ from modelyard import Pipeline, build_pipeline
 from modelyard.errors import ConfigError, ModelError, StorageError
 from modelyard.registry import PIPELINES
 from modelyard.runtime.library import onnxruntime
+from tests.encoder_checkpoints import save_t5
 
 TASK = "text-generation"
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -100,6 +101,21 @@ def test_a_users_files_are_never_destroyed(pipe, tmp_path, method, addition):
     with pytest.raises(StorageError, match="did not write"):
         getattr(pipe, method)(tmp_path / "out")
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("exported", "asked"),
+    [
+        ("text2text-generation", "feature-extraction"),
+        ("text2text-generation", "sentence-embedding"),
+        ("feature-extraction", "text2text-generation"),
+    ],
+)
+def test_an_export_is_refused_for_a_task_with_other_graphs(tmp_path, exported, asked):
+    save_t5(tmp_path / "t5")
+    build_pipeline(exported, tmp_path / "t5").export(tmp_path / "out")
+    with pytest.raises(ModelError, match=f"was exported for {exported}, and its graphs do not serve this task"):
+        build_pipeline(asked, tmp_path / "out")
 
 
 def test_an_export_never_replaces_saved_weights(pipe, tmp_path):
