@@ -135,6 +135,13 @@ def test_the_batch_size_may_change_on_resuming(run: Cli) -> None:
     assert "Resuming: 6 of 6" in run("--set", "batch_size=1").err
 
 
+def test_drafts_and_prefix_reuse_may_change_on_resuming(cli: Cli, tiny_llama: Path) -> None:
+    INPUT.write_text('"Hi"\n')
+    run = partial(cli, "run", "text-generation", "--model", tiny_llama, "--set", "max_new_tokens=2", *FILES)
+    run("--set", f"draft_model={tiny_llama}")
+    assert "Resuming: 1 of 1" in run("--set", "prefix_cache_mb=0").err
+
+
 def test_deleting_the_output_starts_again(run: Cli) -> None:
     run()
     OUTPUT.unlink()

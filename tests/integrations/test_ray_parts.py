@@ -3,6 +3,7 @@
 import pickle
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -120,6 +121,19 @@ def test_a_recipe_builds_in_another_directory(tiny_llama, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     with pickle.loads(pickle.dumps(recipe)).build() as pipe:
         assert pipe.config["model"]["source"] == str(tiny_llama)
+
+
+@pytest.mark.parametrize("form", [str, Path, lambda name: {"source": name}])
+@pytest.mark.parametrize("in_config", [False, True])
+def test_a_recipe_finds_its_draft_model_from_another_directory(tiny_llama, tmp_path, monkeypatch, form, in_config):
+    monkeypatch.chdir(tiny_llama.parent)
+    draft = {"draft_model": form(tiny_llama.name)}
+    recipe = Recipe.of(
+        model=Path(tiny_llama.name), local_files_only=True, **({"config": {"model": draft}} if in_config else draft)
+    )
+    monkeypatch.chdir(tmp_path)
+    with recipe.build() as pipe:
+        assert pipe.config["model"]["draft_model"]["source"] == str(tiny_llama)
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):

@@ -13,6 +13,7 @@ from modelyard.pipelines import Pipeline, build_pipeline
 from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
 
 _REGISTRIES = (PIPELINES, MODELS, PREPROCESSORS)
+_PATH_KEYS = ("source", "draft_model", "tuning_results")
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Recipe:
         """Takes the keywords of `build_pipeline`. A config file is read here, and need exist nowhere else."""
         user, _ = read_config(config)
         config = {key: value for key, value in user if key in user.model_fields_set}
-        if "source" in user.model:
-            config["model"] = {**user.model, "source": _anchored(user.model["source"])}
-        arguments = {**keywords, "model": _anchored(keywords.get("model")), "config": config}
+        if user.model:
+            config["model"] = _anchored_section(user.model)
+        arguments = {**_anchored_section(keywords), "model": _anchored(keywords.get("model")), "config": config}
         payload = import_ray().cloudpickle.dumps((arguments, list(_own_classes(set(_words(arguments))))))
         device, threads = keywords.get("device") or user.device, keywords.get("threads") or user.model.get("threads")
         return cls(user.imports, payload, device, threads)
@@ -44,7 +45,14 @@ class Recipe:
 
 def _anchored(source: Any) -> Any:
     """Workers have working directories of their own."""
-    return str(Path(source).absolute()) if isinstance(source, str) and os.path.exists(source) else source  # noqa: PTH110
+    if isinstance(source, Mapping):
+        return _anchored_section(source)
+    is_here = isinstance(source, str | os.PathLike) and os.path.exists(source)  # noqa: PTH110
+    return str(Path(source).absolute()) if is_here else source
+
+
+def _anchored_section(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _anchored(value) if key in _PATH_KEYS else value for key, value in section.items()}
 
 
 def _own_classes(words: set[str]) -> Iterator[tuple[int, str, str, Any]]:
