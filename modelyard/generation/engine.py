@@ -13,6 +13,8 @@ from modelyard.runtime import cancellation
 from modelyard.runtime.process import Owner
 
 _CLOSED = "The pipeline was closed while this request was under way."
+_INTERRUPTED = "The batch that this request ran in was interrupted."
+_RECHECK_SECONDS = 1  # Ctrl-C can cut a notification short
 
 
 class Engine:
@@ -26,7 +28,9 @@ class Engine:
         self._decoder = decoder
         self._prefixes = prefixes
         self._scheduler = Scheduler(drafts)
-        self._turn = threading.Condition()
+        # The lock is entered directly. A Condition's `with` is Python code, in which Ctrl-C can leave it held for good.
+        self._lock = threading.RLock()
+        self._turn = threading.Condition(self._lock)
         self._stepper: int | None = None  # the thread that owns the decoder and the running requests
         self._closed = False
         self._owner = Owner()
@@ -60,15 +64,16 @@ class Engine:
         """Let the step under way end, and refuse further ones."""
         if not self._owner.here:
             return
-        with self._turn:
+        with self._lock:
             self._closed = True
             # A signal handler may get here within its own thread's step, which cannot be waited for.
-            self._turn.wait_for(lambda: self._stepper in (None, threading.get_ident()))
+            while self._stepper not in (None, threading.get_ident()):
+                self._turn.wait(_RECHECK_SECONDS)
             self._tidy_unless_busy()
 
     def _await_turn(self, ready: Callable[[], object]) -> bool:
         """Whether the caller must step. One busy thread can keep the turn, so the others check after every step."""
-        with self._turn:
+        with self._lock:
             while not ready():
                 if self._closed:
                     raise PipelineError(_CLOSED)
@@ -76,18 +81,21 @@ class Engine:
                 if self._stepper is None:
                     self._stepper = threading.get_ident()
                     return True
-                self._turn.wait()
+                self._turn.wait(_RECHECK_SECONDS)
             return False
 
     def _tidy_unless_busy(self) -> None:
-        with self._turn:
+        with self._lock:
             if self._stepper is None:
-                self._stepper = threading.get_ident()
-                self._end_turn()
+                try:
+                    self._stepper = threading.get_ident()
+                    self._end_turn()
+                finally:
+                    self._end_turn()  # wherever Ctrl-C landed
 
     def _end_turn(self) -> None:
         """Free what was cancelled or closed meanwhile, and let the next thread in."""
-        with self._turn:
+        with self._lock:
             if self._stepper != threading.get_ident():
                 return
             try:
@@ -97,6 +105,10 @@ class Engine:
                     self._fail_running(PipelineError(_CLOSED))
                     del self._decoder
                     self._prefixes = self._scheduler.drafts = None
+            except BaseException:
+                if self._scheduler.running:  # one may have lost its slot, and still be listed
+                    self._fail_running(ModelError(_INTERRUPTED))
+                raise
             finally:
                 self._stepper = None
                 self._turn.notify_all()
@@ -107,7 +119,7 @@ class Engine:
         except Exception as error:
             self._fail_running(error)
         except BaseException:
-            self._fail_running(ModelError("The batch that this request ran in was interrupted."))
+            self._fail_running(ModelError(_INTERRUPTED))
             raise
 
     def _step(self) -> None:

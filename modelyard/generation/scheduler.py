@@ -48,7 +48,7 @@ class Scheduler:
         tokens = sum(request.pending for request in self.running)
         while self.waiting and tokens < STEP_TOKENS:
             request = self.waiting[0]
-            if not request.cancelled:
+            if not (request.cancelled or request.done):
                 slots += request.search.width
                 if slots > MAX_SEQUENCES:
                     break
