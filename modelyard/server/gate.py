@@ -21,7 +21,7 @@ class Gate:
         self._app = app
         self._service = service
         self._access = access
-        self._admitted = 0
+        self._admitted: set[_Client] = set()
         service.metrics.queue.set_function(self._depth)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,7 +44,8 @@ class Gate:
 
     def _depth(self) -> int:
         """A request may run several calls, and a call whose client has left may take a while to notice."""
-        return max(self._admitted, sum(len(served.calls) for served in self._service.served.values()))
+        waiting = sum(not client.answered for client in list(self._admitted))  # one that has its answer may ask again
+        return max(waiting, sum(len(served.calls) for served in self._service.served.values()))
 
     async def _answer(self, scope: Scope, client: "_Client") -> None:
         if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
@@ -55,12 +56,12 @@ class Gate:
         if self._depth() >= (limit := self._service.limits.queue):
             message = f"The server's queue of {limit:,} requests is full (--limit queue). Try again shortly."
             raise ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
-        self._admitted += 1
+        self._admitted.add(client)
         try:
             await client.read_body()
             await client.while_present(self._app(scope, client.receive, client.send))
         finally:
-            self._admitted -= 1
+            self._admitted.remove(client)
 
 
 class _Client:

@@ -23,7 +23,7 @@ Cli = Callable[..., Outcome]
 Spawn = Callable[..., "subprocess.Popen[bytes]"]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def toys(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     folder = tmp_path_factory.mktemp("toys")
     shutil.copy(Path(__file__).with_name("toys.py"), folder / "cli_toys.py")

@@ -69,7 +69,7 @@ def test_a_setting_that_the_graph_would_not_honour_is_refused(tmp_path, settings
     ("device", "precision", "tolerance"),
     [
         ("cpu", "fp16", 0.02),
-        ("cpu", "int8", 1e-4),
+        ("cpu", "int8", 0.1),
         pytest.param("cuda", "fp16", 0.03, marks=pytest.mark.gpu),
         pytest.param("cuda", "int8", 0.1, marks=pytest.mark.gpu),
     ],

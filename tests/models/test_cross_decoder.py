@@ -62,7 +62,7 @@ def test_a_request_gets_what_it_gets_alone_whoever_comes_and_goes(pipe, monkeypa
 def test_cross_keys_and_values_are_computed_once_for_each_request(pipe, monkeypatch):
     encoder, rows = pipe.model.sessions["encoder"], []
     run = encoder.run
-    monkeypatch.setattr(encoder, "run", lambda feeds: rows.extend(feeds["input_ids"]) or run(feeds))
+    monkeypatch.setattr(encoder, "run", lambda feeds, names: rows.extend(feeds["input_ids"]) or run(feeds, names))
     pipe(TEXTS, num_beams=3, min_new_tokens=6, max_new_tokens=6, batch_size=2)
     assert len(rows) == len(TEXTS)
     assert sum(name.startswith("cross.") for name in pipe.model.sessions["decoder"].inputs) == 4

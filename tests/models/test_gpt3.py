@@ -6,7 +6,7 @@ import pytest
 from modelyard import build_pipeline
 from modelyard.errors import ModelError
 from tests.checkpoints import randomize, save_causal
-from tests.generation.helpers import ScriptedDecoder, edit_json, load, random_tokens, reference_logits, streamed
+from tests.generation.helpers import dictate, edit_json, load, random_tokens, reference_logits, streamed
 from tests.gpt3_checkpoints import CHINESE, chinese_tokenizer, modelscope_gpt3, save_gpt3, write_json
 
 SHARD = "model/mp_rank_{:02}_model_states.pt"
@@ -91,7 +91,7 @@ def test_a_checkpoint_that_does_not_add_up_is_refused(gpt2, tmp_path, damage, me
 
 
 def scripted(pipe, tokens):
-    pipe.model.engine._decoder = ScriptedDecoder(tokens)
+    dictate(pipe, tokens)
     return pipe
 
 

@@ -6,7 +6,7 @@ import pytest
 from modelyard.errors import InputError
 from modelyard.preprocessors.jieba import TextGenerationJiebaPreprocessor
 from tests.checkpoints import CORPUS
-from tests.generation.helpers import ScriptedDecoder, load, streamed
+from tests.generation.helpers import dictate, load, streamed
 from tests.gpt3_checkpoints import CHINESE, chinese_tokenizer
 from tests.isolation import run_python
 
@@ -47,7 +47,7 @@ def test_it_serves_any_model_and_streams_whole_characters(tiny_llama):
     specials = pipe.tokenizer.special_ids
     found = [token for token in pipe.preprocessor(chat)["input_ids"][0] if token in specials.values()]
     assert found == [specials[name] for name in ("<s>", "<|user|>", "<|end|>", "<|assistant|>")]
-    pipe.model.engine._decoder = ScriptedDecoder([*tokens, 2])
+    dictate(pipe, [*tokens, 2])
     for limit in range(1, len(tokens) + 1):
         assert text.startswith(written := "".join(streamed(pipe, "今天", max_new_tokens=limit)))
     assert written == text

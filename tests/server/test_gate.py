@@ -102,6 +102,12 @@ def test_a_full_queue_answers_429_while_the_model_is_busy():
         assert running.post("pipelines/Pipeline", input=3).json() == 3
 
 
+def test_a_client_that_waits_for_each_answer_never_fills_the_queue():
+    with serving(Pipeline(), queue=1) as running:
+        body = {"json": {"input": 1}, "headers": {"connection": "close"}}
+        assert {running.http.post("/v1/pipelines/Pipeline", **body).status_code for _ in range(200)} == {200}
+
+
 def test_work_that_was_left_behind_still_counts_against_the_queue():
     pipe = Pipeline()
     with serving(pipe, queue=1) as running, Hold(pipe, "forward") as hold:

@@ -73,7 +73,7 @@ class Script:
 
     def step(self, feeds):
         self.most_windows = max(self.most_windows, len({id(feed.slot["samples"]) for feed in feeds}))
-        rows = [self.logits_for(*feed) for feed in feeds]
+        rows = [self.logits_for(feed.slot, feed.tokens, feed.logit_count) for feed in feeds]
         return np.array([row for row, feed in zip(rows, feeds, strict=True) if feed.logit_count], np.float32)
 
     def logits_for(self, slot, fed, wanted):

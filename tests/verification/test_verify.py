@@ -58,9 +58,17 @@ def test_a_sound_graph_passes_and_a_damaged_one_fails(sources, tmp_path, monkeyp
 
     [graph] = (tmp_path / place).rglob(f"{GRAPHS[task]}.onnx")
     for factor in (-1, np.nan):
-        damage(graph, factor)
+        for each in [graph, *graph.parent.glob("prompt.onnx")]:
+            damage(each, factor)
         failed = failures(load(task, source, precision=precision), **keywords)
         assert {"random padded batch", "real text"} <= set(failed)
+
+
+def test_the_graph_for_a_few_tokens_is_checked_too(sources, tmp_path):
+    source = sources["text-generation"]
+    load("text-generation", source, precision="int8").export(tmp_path)
+    damage(tmp_path / "decoder.onnx", -1)
+    assert failures(load(None, tmp_path), reference=source) == ["real text, a token at a time"]
 
 
 @pytest.mark.parametrize(("precision", "factor"), [("fp32", 1.01), ("fp16", 1.2)])
