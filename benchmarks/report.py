@@ -34,7 +34,7 @@ class Table:
     def ratio(self, column: str, row: str, *others: str) -> float | None:
         """The figure of `row` over the largest of the others', or None if any of them was not measured."""
         figures = [self.get(name, column) for name in (row, *others)]
-        return None if None in figures else figures[0] / max(figures[1:])
+        return None if None in figures or not others else figures[0] / max(figures[1:])
 
     def get(self, row: str, column: str) -> Any:
         return self.rows.get(row, {}).get(column)

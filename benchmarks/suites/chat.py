@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import conversations, metrics
@@ -40,7 +41,7 @@ def run(bench: Bench) -> list[Table]:
         {ANSWERS: ".1f", EDITS: ".1f", g.SAME: "", g.KL: ".4f"},
     )
     prompts = {column: [conversations.templated(text) for text in texts] for column, texts in requests.items()}
-    with bench.start_all(RACERS, g.MODEL) as workers:
+    with bench.start_all(map(forgetful, RACERS), g.MODEL) as workers:
         exact = {engine.name: workers[engine.name] for engine in EXACT if engine.name in workers}
         answers = measure(workers, prompts[ANSWERS], speed, ANSWERS)
         edits = measure(exact, prompts[EDITS], speed, EDITS)
@@ -48,10 +49,16 @@ def run(bench: Bench) -> list[Table]:
             expected, actual = (answers[each] + edits[each] for each in (g.REFERENCE.name, name))
             speed.put(name, g.SAME, metrics.agreement(expected, actual))
         g.measure_divergence(workers, g.Corpus(), speed)
-        turns = measure_turns(bench, {name: workers[name] for name in (g.OURS.name, g.INT8.name) if name in workers})
+    with bench.start_all([g.OURS, g.INT8], g.MODEL) as workers:
+        turns = measure_turns(bench, workers)
 
     misses = measure_misses(bench, prompts[ANSWERS])
     return [speed, shares_of_limit(bench, prompts, speed), misses, turns, verdicts(targets(speed, misses, turns))]
+
+
+def forgetful(engine: Engine) -> Engine:
+    """The prompts share a system message, which the peers read anew each time."""
+    return replace(engine, options={**engine.options, "prefix_cache_mb": 0}) if engine in OURS else engine
 
 
 def measure(workers: Mapping[str, Worker], prompts: list[str], table: Table, column: str) -> dict[str, list[list[int]]]:
