@@ -8,9 +8,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 PAUSE_SECONDS = 0.3  # thread pools spin after their work ends, Intel's OpenMP for 0.2 s
+MOST_STOLEN, MOST_TRIES = 0.04, 3  # of a turn, over all CPUs
 ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -102,10 +104,30 @@ def race(
     replies: dict[str, list[Reply]] = {name: [] for name in workers}
     for number, arguments in enumerate(rounds, 1):
         for name, worker in workers.items():
-            time.sleep(PAUSE_SECONDS)
-            replies[name].append(reply := worker.call(method, *arguments))
+            replies[name].append(reply := _quiet_turn(worker, method, warm_up, arguments))
             log(f"{method}, round {number}: {name} took {reply.seconds:.2f} s")
     return replies
+
+
+def _quiet_turn(worker: Worker, method: str, warm_up: tuple[object, ...], arguments: tuple[object, ...]) -> Reply:
+    """A turn from which a virtual machine's host stole time is taken again. The least disturbed counts, not the best."""
+    tries = []
+    while len(tries) < MOST_TRIES:
+        if tries and worker.call("forget").value:
+            worker.call(method, *warm_up)
+        time.sleep(PAUSE_SECONDS)
+        before = _stolen_seconds()
+        reply = worker.call(method, *arguments)
+        stolen = _stolen_seconds() - before
+        tries.append((stolen / reply.seconds, reply))
+        if stolen < 0.015 + MOST_STOLEN * reply.seconds:  # the counter moves in hundredths
+            return reply
+        log(f"the host stole {stolen:.2f} s of {reply.seconds:.2f} s")
+    return min(tries, key=lambda each: each[0])[1]
+
+
+def _stolen_seconds() -> float:
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def log(message: str) -> None:

@@ -48,7 +48,7 @@ def main() -> None:
     while requests.peek(1):
         method, arguments = pickle.load(requests)
         start = time.perf_counter()
-        value = getattr(engine, method)(*arguments)
+        value = getattr(engine, method)(*arguments) if method != "forget" or hasattr(engine, method) else False
         reply((value, time.perf_counter() - start, peak_megabytes()))
 
 

@@ -14,6 +14,14 @@ class Generator:
         self._pipe = build_pipeline(
             "text-generation", model, device="cpu", threads=threads, precision=precision, **options
         )
+        self._remembers = options.get("prefix_cache_mb") != 0
+
+    def forget(self) -> bool:
+        """Before a turn is taken again, its prompts must leave the prefix cache. Returns whether it started afresh."""
+        if self._remembers:
+            self._pipe.close()
+            self._pipe = build_pipeline(config=self._pipe.config)
+        return self._remembers
 
     def generate(self, prompts: list[str], new_tokens: int, options: dict | None = None) -> list[Completion]:
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
