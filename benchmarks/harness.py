@@ -110,7 +110,7 @@ def race(
 
 
 def _quiet_turn(worker: Worker, method: str, warm_up: tuple[object, ...], arguments: tuple[object, ...]) -> Reply:
-    """A turn from which a virtual machine's host stole time is taken again. The least disturbed counts, not the best."""
+    """A turn from which a virtual machine's host stole time is retaken. The least disturbed counts, not the best."""
     tries = []
     while len(tries) < MOST_TRIES:
         if tries and worker.call("forget").value:
