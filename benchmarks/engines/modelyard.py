@@ -32,7 +32,7 @@ class Generator:
         return self._pipe.model.logits(token_ids)
 
     def logits_in_steps(self, token_ids: list[int]) -> np.ndarray:
-        return self._pipe.model.logits(token_ids, step=8)
+        return self._pipe.model.logits(token_ids, step=4)
 
     def two_turns(self, *texts: str) -> list[float]:
         """The seconds until each answer starts."""

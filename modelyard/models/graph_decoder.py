@@ -12,7 +12,7 @@ from modelyard.runtime.buffers import Buffer, CacheShape, allocate
 from modelyard.runtime.session import Array, Binding, Session, View
 
 LEAST_CAPACITY = 128
-MANY_TOKENS = 16  # from which a step goes to the graph for prompts, where there is one
+MANY_TOKENS = 8  # from which a step goes to the graph for prompts, where there is one
 KEPT_PLACES = 2048  # an idle cache of more rows times positions than this is given back
 
 
