@@ -29,6 +29,7 @@ from benchmarks.servers import Server, started
 from benchmarks.suites.encoders import MINILM
 
 NO_REUSE = {"prefix_cache_mb": 0}  # each prompt is sent twice, and the peer keeps none either
+SETTINGS = {"default settings": {}, "`prefix_cache_mb=16`": {"prefix_cache_mb": 16}}  # the second fills early
 DIRECT = Engine("modelyard-direct", "modelyard:Generator", {"precision": "fp32", **NO_REUSE})
 OURS = Engine("modelyard-serve", "modelyard:")
 PEER = Engine("llama-server", "llama_server:Converter")
@@ -66,9 +67,12 @@ def run(bench: Bench) -> list[Table]:
             server = stack.enter_context(ours(bench, NO_REUSE))
             clients = {OURS.name: Client(server, {"min_tokens": LOAD.new_tokens}), **clients}
         speed = measure_speed(bench, direct, clients)
-    with ExitStack() as stack:
-        mixed = measure_mixed(stack.enter_context(ours(bench, {})) if bench.selects(OURS) else None)
-    return [speed, mixed, verdicts(targets(speed, mixed))]
+    tables, targets = [speed], speed_targets(speed)
+    for label, settings in SETTINGS.items() if bench.selects(OURS) else ():
+        with ours(bench, settings) as server:
+            tables.append(measure_mixed(server, label))
+        targets += mixed_targets(tables[-1], label)
+    return [*tables, verdicts(targets)]
 
 
 @contextmanager
@@ -139,16 +143,9 @@ def measure_speed(bench: Bench, direct: Worker | None, clients: Mapping[str, Cli
     return table
 
 
-def measure_mixed(server: Server | None) -> Table:
-    table = Table(
-        f"{MIXED_CLIENTS} clients send modelyard completions, chats, embeddings ({MINILM}) and pipeline calls, "
-        "streamed and not. Every fifth is malformed, or dropped midway. *Stuck* counts slots and places in the queue "
-        "that are still taken once the clients are done.",
-        {FAILED: "d", WRONG: "d", STUCK: "d", MEMORY: ".0f"},
-        corner="Requests",
-    )
-    if server is None:
-        return table
+def measure_mixed(server: Server, label: str) -> Table:
+    columns = {FAILED: "d", WRONG: "d", STUCK: "d", MEMORY: ".0f"}
+    table = Table(f"Mixed requests from {MIXED_CLIENTS} clients, with {label}.", columns, corner="Requests")
     texts = [" ".join(pair.first.split()[:5]) for pair in data.stsb()]
     step, wrong = MIXED_REQUESTS // MIXED_PARTS, 0
     with ThreadPoolExecutor(MIXED_CLIENTS) as pool:
@@ -198,20 +195,22 @@ def metric(server: Server, pattern: str) -> int:
     return round(sum(map(float, values)))
 
 
-def targets(speed: Table, mixed: Table) -> list[Target]:
+def speed_targets(speed: Table) -> list[Target]:
     one, eight, same = (speed.get(OURS.name, column) for column in (ONE, EIGHT, SAME))
     differing = same and int(same.split()[-1]) - int(same.split()[0])
-    first, last = f"{MIXED_REQUESTS // MIXED_PARTS:,}", f"{MIXED_REQUESTS:,}"
     return [
         Target("One client, over a direct call", speed.ratio(ONE, OURS.name, DIRECT.name), "at least", 0.95),
         Target("Eight clients, over one", eight and eight / one, "at least", 3),
         Target("Texts that differ from the one that a client gets alone", differing, "at most", 0, "{:.0f}"),
         Target(f"Eight clients, over {PEER.name}", speed.ratio(EIGHT, OURS.name, PEER.name), "at least", 1.25),
-        *(
-            Target(f"{column} after {last} mixed requests", mixed.get(last, column), "at most", 0, "{:.0f}")
-            for column in (FAILED, WRONG, STUCK)
-        ),
-        Target(
-            f"Memory after {last} requests, over that after {first}", mixed.ratio(MEMORY, last, first), "at most", 1.05
-        ),
+    ]
+
+
+def mixed_targets(mixed: Table, label: str) -> list[Target]:
+    first, *_, last = mixed.rows
+    faults = sum(mixed.get(last, column) for column in (FAILED, WRONG, STUCK))
+    growth = mixed.ratio(MEMORY, last, first)
+    return [
+        Target(f"5xx, wrong or stuck after {last} requests, with {label}", faults, "at most", 0, "{:.0f}"),
+        Target(f"Memory after {last} requests over that after {first}, with {label}", growth, "at most", 1.05),
     ]
