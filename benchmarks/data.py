@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,10 @@ def wikitext() -> str:
 def stsb() -> list[Pair]:
     with STSB.open(encoding="utf-8", newline="") as file:
         return [Pair(first, second, float(similarity)) for first, second, similarity in csv.reader(file)]
+
+
+def sentences_of(pairs: Iterable[Pair]) -> list[str]:
+    return [sentence for pair in pairs for sentence in (pair.first, pair.second)]
 
 
 def librispeech() -> list[Clip]:

@@ -1,24 +1,29 @@
-"""Engines in processes of their own, timed in interleaved rounds."""
+"""Engines, each in a process of its own."""
 
+import json
 import os
 import pickle
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PAUSE_SECONDS = 0.3  # thread pools spin after their work ends, Intel's OpenMP for 0.2 s
-MOST_STOLEN, MOST_TRIES = 0.04, 3  # of a turn, over all CPUs
+CONTROL = "-control"
+LONGEST_SPIN = 0.5  # seconds; Intel's OpenMP spins for 0.2
 ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "PYTHONDONTWRITEBYTECODE": "",  # an engine's first load compiles the bytecode that its timed starts use
 }
+_PACKAGES = {"llama_cpp": "llama_cpp_python", "llama_server": "llama_cpp_python", "whisper_cpp": "pywhispercpp"}
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,33 @@ class Engine:
     name: str
     adapter: str
     options: Mapping[str, str | int] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def package(self) -> str:
+        module = self.adapter.partition(":")[0]
+        return _PACKAGES.get(module, module)
 
     @property
     def python(self) -> str:
-        return sys.executable if self.adapter.startswith("modelyard:") else os.environ["MODELYARD_BENCH_PEERS_PYTHON"]
+        return sys.executable if self.package == "modelyard" else os.environ["MODELYARD_BENCH_PEERS_PYTHON"]
+
+    @property
+    def version(self) -> str:
+        return _installed(self.python)[self.package]
+
+    def control(self) -> "Engine":
+        """A second process of this engine. Whatever tells the two apart is noise."""
+        return replace(self, name=self.name + CONTROL)
 
 
 class Reply(NamedTuple):
     value: Any
     seconds: float  # of the call alone, measured in the worker
-    peak_megabytes: float  # of the process, since it started
+    peak_megabytes: float = 0  # of the process, since it started
+
+
+Turn = Callable[..., Reply]
 
 
 class Worker:
@@ -50,6 +72,13 @@ class Worker:
     def call(self, method: str, *arguments: object) -> Reply:
         return Reply(*self.exchange((method, arguments)))
 
+    def turn(self, method: str, *arguments: object) -> Reply:
+        """A call that also waits for the engine's threads to stop spinning, since they would slow the next engine."""
+        reply, deadline = self.call(method, *arguments), time.monotonic() + LONGEST_SPIN
+        while self._is_running() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return reply
+
     def exchange(self, request: object) -> Any:
         try:
             pickle.dump(request, self._process.stdin)
@@ -57,6 +86,11 @@ class Worker:
             return pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
             sys.exit(f"{self._name} stopped with status {self._process.wait()}")
+
+    def _is_running(self) -> bool:
+        with suppress(OSError):  # a thread may end meanwhile
+            return any(") R " in path.read_text() for path in Path(f"/proc/{self._process.pid}/task").glob("*/stat"))
+        return True
 
 
 @dataclass
@@ -66,6 +100,7 @@ class Bench:
     rounds: int
     threads: int
     only: tuple[str, ...] = ()
+    speed_only: bool = False
     versions: dict[str, str] = field(default_factory=dict)
 
     def selects(self, engine: Engine) -> bool:
@@ -74,61 +109,42 @@ class Bench:
     @contextmanager
     def start(self, engine: Engine, model: str, **environment: str) -> Iterator[Worker]:
         """Load an engine in a fresh process."""
+        self.versions[engine.package] = engine.version
         command = [engine.python, "-P", "-m", "benchmarks.worker"]
-        environment = {**os.environ, **ENVIRONMENT, **environment}
+        environment = {**os.environ, **ENVIRONMENT, **engine.environment, **environment}
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
             worker = Worker(engine.name, process)
-            versions = worker.exchange((engine.adapter, {"model": model, "threads": self.threads, **engine.options}))
-            self.versions = versions | self.versions  # ours loads first, so ONNX Runtime's version is ours
+            worker.exchange((engine.adapter, {"model": model, "threads": self.threads, **engine.options}))
             yield worker
 
     @contextmanager
     def start_all(self, engines: Iterable[Engine], model: str) -> Iterator[dict[str, Worker]]:
         """Load the selected engines side by side, by name."""
+
+        def load(engine: Engine) -> tuple[str, Worker]:
+            log(f"loading {model} in {engine.name}")
+            return engine.name, stack.enter_context(self.start(engine, model))
+
         with ExitStack() as stack:
-            workers = {}
-            for engine in filter(self.selects, engines):
-                log(f"loading {model} in {engine.name}")
-                workers[engine.name] = stack.enter_context(self.start(engine, model))
+            with ThreadPoolExecutor(2) as pool:  # a load keeps about one core busy, and may take gigabytes
+                workers = dict(pool.map(load, filter(self.selects, engines)))
             yield workers
 
 
-def race(
-    workers: Mapping[str, Worker], method: str, warm_up: tuple[object, ...], rounds: Sequence[tuple[object, ...]]
-) -> dict[str, list[Reply]]:
-    """Call `method` with each round's arguments. Engines take turns, so a slow spell of the machine hits them all."""
-    for worker in workers.values():
-        worker.call(method, *warm_up)
-    os.sync()  # a model that was just converted would be written out during the rounds
-
-    replies: dict[str, list[Reply]] = {name: [] for name in workers}
-    for number, arguments in enumerate(rounds, 1):
-        for name, worker in workers.items():
-            replies[name].append(reply := _quiet_turn(worker, method, warm_up, arguments))
-            log(f"{method}, round {number}: {name} took {reply.seconds:.2f} s")
-    return replies
+def turns(workers: Mapping[str, Worker], method: str) -> dict[str, Turn]:
+    return {name: partial(worker.turn, method) for name, worker in workers.items()}
 
 
-def _quiet_turn(worker: Worker, method: str, warm_up: tuple[object, ...], arguments: tuple[object, ...]) -> Reply:
-    """A turn from which a virtual machine's host stole time is retaken. The least disturbed counts, not the best."""
-    tries = []
-    while len(tries) < MOST_TRIES:
-        if tries and worker.call("forget").value:
-            worker.call(method, *warm_up)
-        time.sleep(PAUSE_SECONDS)
-        before = _stolen_seconds()
-        reply = worker.call(method, *arguments)
-        stolen = _stolen_seconds() - before
-        tries.append((stolen / reply.seconds, reply))
-        if stolen < 0.015 + MOST_STOLEN * reply.seconds:  # the counter moves in hundredths
-            return reply
-        log(f"the host stole {stolen:.2f} s of {reply.seconds:.2f} s")
-    return min(tries, key=lambda each: each[0])[1]
-
-
-def _stolen_seconds() -> float:
-    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+def cache_folder() -> Path:
+    return Path(os.environ["MODELYARD_BENCH_CACHE"])
 
 
 def log(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(time.strftime("%X"), message, file=sys.stderr)
+
+
+@cache
+def _installed(python: str) -> dict[str, str]:
+    program = "import importlib.metadata as m, json; print(json.dumps({d.name: d.version for d in m.distributions()}))"
+    versions = json.loads(subprocess.check_output([python, "-I", "-c", program]))
+    return {name.lower().replace("-", "_"): version for name, version in versions.items()}

@@ -1,16 +1,8 @@
 """Figures computed from the engines' replies."""
 
-import statistics
 from collections.abc import Sequence
 
 import numpy as np
-
-from benchmarks.harness import Reply
-
-
-def rate(count: int, replies: Sequence[Reply]) -> float:
-    """Items a second in the median round, when each round handles `count` of them."""
-    return count / statistics.median(reply.seconds for reply in replies)
 
 
 def agreement(reference: Sequence[list[int]], sequences: Sequence[list[int]]) -> str:

@@ -1,17 +1,17 @@
 """Tables of figures and of targets, as Markdown."""
 
 import operator
-import platform
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks.harness import Bench
+from benchmarks.races import Race
+from benchmarks.ratios import Comparison
 
-Relation = Literal["at least", "above", "at most", "below"]
-RELATIONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+Relation = Literal["at least", "at most", "below"]
+RELATIONS = {"at least": operator.ge, "at most": operator.le, "below": operator.lt}
+MET, MISSED, NOISE = "met", "**missed**", "within noise"
+FEWER_ROUNDS, NO_WIN = "†", "‡"
 
 
 @dataclass
@@ -24,52 +24,72 @@ class Table:
     def put(self, row: str, column: str, value: float | str) -> None:
         self.rows.setdefault(row, {})[column] = value
 
-    def markdown(self) -> str:
-        lines = [[self.corner, *self.columns], ["---", *["---:"] * len(self.columns)]]
-        for name, row in self.rows.items():
-            cells = (format(row[column], spec) if column in row else "" for column, spec in self.columns.items())
-            lines.append([name, *cells])
-        return "\n".join([self.caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
-
-    def ratio(self, column: str, row: str, *others: str) -> float | None:
-        """The figure of `row` over the largest of the others', or None if any of them was not measured."""
-        figures = [self.get(name, column) for name in (row, *others)]
-        return None if None in figures or not others else figures[0] / max(figures[1:])
+    def put_speeds(self, column: str, race: Race, work: float | Sequence[float]) -> None:
+        for name in race.replies:
+            speed = race.speed(name, work)
+            self.put(name, column, speed if race.finished(name) else f"{FEWER_ROUNDS}{speed:{self.columns[column]}}")
 
     def get(self, row: str, column: str) -> Any:
         return self.rows.get(row, {}).get(column)
+
+    def ratio(self, column: str, row: str, other: str) -> float | None:
+        """None if either was not measured."""
+        figures = self.get(row, column), self.get(other, column)
+        return None if None in figures else figures[0] / figures[1]
+
+    def markdown(self) -> str:
+        columns = [column for column in self.columns if any(column in row for row in self.rows.values())]
+        lines = [[self.corner, *columns], ["---", *["---:"] * len(columns)]]
+        lines += [[name, *(self._cell(row.get(each, ""), each) for each in columns)] for name, row in self.rows.items()]
+        return "\n".join([self.caption, "", *(f"| {' | '.join(line)} |" for line in lines)]).lstrip()
+
+    def _cell(self, value: float | str, column: str) -> str:
+        return value if isinstance(value, str) else format(value, self.columns[column])
+
+
+@dataclass(frozen=True)
+class Report:
+    tables: list[Table]
+    headlines: list[Table] = field(default_factory=list)  # for the README, where those with like columns are joined
 
 
 @dataclass(frozen=True)
 class Target:
     measure: str
-    value: float | None  # None when an engine that it needs was left out
+    value: Comparison | float | None  # None when an engine that it needs was left out
     relation: Relation
     bound: float
     template: str = "{:.2f}x"
 
+    @property
+    def verdict(self) -> str:
+        if not isinstance(self.value, Comparison):
+            return MET if RELATIONS[self.relation](self.value, self.bound) else MISSED
+        side = self.value.side_of(self.bound)
+        return {1: MET, 0: NOISE, -1: MISSED}[side if self.relation == "at least" else -side]
+
+    def cells(self) -> dict[str, str]:
+        cells = {"Target": f"{self.relation} {self.template.format(self.bound)}", "Result": self.verdict}
+        if not isinstance(self.value, Comparison):
+            return cells | {"Measured": self.template.format(self.value)}
+        ratio, control, rival = self.value
+        return cells | {
+            "Over": rival,
+            "Measured": ratio.text(self.template),
+            "Control": control.text() if control else "",
+        }
+
 
 def verdicts(targets: Iterable[Target]) -> Table:
-    table = Table("Targets.", {"Target": "", "Measured": "", "Result": ""}, corner="Measure")
-    for target in targets:
-        if target.value is not None:
-            table.rows[target.measure] = {
-                "Target": f"{target.relation} {target.template.format(target.bound)}",
-                "Measured": target.template.format(target.value),
-                "Result": "met" if RELATIONS[target.relation](target.value, target.bound) else "**missed**",
-            }
-    return table
+    rows = {target.measure: target.cells() for target in targets if target.value is not None}
+    return Table("", dict.fromkeys(("Over", "Measured", "Control", "Target", "Result"), ""), rows, "Measure")
 
 
-def conditions(bench: Bench) -> str:
-    processor = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    versions = ", ".join(f"{name} {version}" for name, version in sorted(bench.versions.items()))
-    return (
-        f"{processor[1] if processor else platform.machine()}; threads: {bench.threads}; "
-        f"interleaved rounds: {bench.rounds}, median shown. Python {platform.python_version()}, {versions}."
-    )
+def lead(comparison: Comparison) -> str:
+    """The ratio, marked unless it shows one side to be faster."""
+    return comparison.ratio.text() + ("" if comparison.side_of(1) else NO_WIN)
 
 
-def block(suite: str) -> re.Pattern[str]:
-    """Matches the part of a page that lies between a suite's two markers."""
-    return re.compile(rf"(?<=<!-- {suite} -->\n).*?(?=<!-- /{suite} -->)", re.DOTALL)
+def leads(comparisons: Mapping[str, Comparison | None]) -> Table:
+    rows = {job: {"Over": each.rival, "Speed": lead(each)} for job, each in comparisons.items() if each}
+    return Table("", {"Over": "", "Speed": ""}, rows, "Job")

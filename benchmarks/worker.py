@@ -10,23 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-LIBRARIES = (
-    "modelyard",
-    "onnxruntime",
-    "transformers",
-    "torch",
-    "sentence_transformers",
-    "ctranslate2",
-    "onnxruntime_genai",
-    "llama_cpp",
-    "fastembed",
-    "faster_whisper",
-)
-
-
-def versions() -> dict[str, str]:
-    return {name: sys.modules[name].__version__ for name in LIBRARIES if name in sys.modules}
-
 
 def peak_megabytes() -> float:
     # Not getrusage: its maximum survives exec, so it would include the parent's.
@@ -44,11 +27,11 @@ def main() -> None:
 
     adapter, options = pickle.load(requests)
     engine = pkgutil.resolve_name(f"benchmarks.engines.{adapter}")(**options)
-    reply(versions())
+    reply(None)
     while requests.peek(1):
         method, arguments = pickle.load(requests)
         start = time.perf_counter()
-        value = getattr(engine, method)(*arguments) if method != "forget" or hasattr(engine, method) else False
+        value = getattr(engine, method)(*arguments)
         reply((value, time.perf_counter() - start, peak_megabytes()))
 
 

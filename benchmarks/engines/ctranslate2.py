@@ -1,4 +1,4 @@
-"""CTranslate2. It quantises as it loads, so one fp32 conversion serves every precision."""
+"""CTranslate2, on what its own converter makes."""
 
 from pathlib import Path
 
@@ -10,17 +10,17 @@ from benchmarks.engines import Completion
 from benchmarks.engines.checkpoints import converted, load_tokenizer
 
 
-def _folder(model: str) -> str:
+def _folder(model: str, precision: str) -> str:
     def convert(folder: Path) -> None:
-        TransformersConverter(model).convert(str(folder), quantization="float32")
+        TransformersConverter(model).convert(str(folder), quantization=precision)
 
-    return str(converted(model, "ctranslate2", "float32", convert))
+    return str(converted(model, "ctranslate2", precision, convert))
 
 
 class Generator:
     def __init__(self, model: str, threads: int, precision: str) -> None:
         self._tokenizer = load_tokenizer(model)
-        self._model = ctranslate2.Generator(_folder(model), compute_type=precision, intra_threads=threads)
+        self._model = ctranslate2.Generator(_folder(model, precision), compute_type=precision, intra_threads=threads)
 
     def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
         rows = [encoding.tokens for encoding in self._tokenizer.encode_batch(prompts)]
@@ -37,7 +37,7 @@ class Generator:
 class Translator:
     def __init__(self, model: str, threads: int) -> None:
         self._tokenizer = load_tokenizer(model)
-        self._model = ctranslate2.Translator(_folder(model), compute_type="float32", intra_threads=threads)
+        self._model = ctranslate2.Translator(_folder(model, "float32"), compute_type="float32", intra_threads=threads)
 
     def translate(self, prompts: list[str], max_new_tokens: int) -> list[list[int]]:
         translations = []

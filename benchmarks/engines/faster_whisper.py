@@ -5,7 +5,6 @@ from pathlib import Path
 from ctranslate2.converters import TransformersConverter
 from faster_whisper import BatchedInferencePipeline, WhisperModel
 
-from benchmarks.engines import Word
 from benchmarks.engines.checkpoints import converted
 
 SETTINGS = {"language": "en", "beam_size": 1, "without_timestamps": False, "condition_on_previous_text": False}
@@ -28,7 +27,3 @@ class Transcriber:
 
     def transcribe(self, paths: list[str]) -> list[str]:
         return ["".join(segment.text for segment in self._transcribe(path, **SETTINGS)[0]) for path in paths]
-
-    def words(self, path: str) -> list[Word]:
-        segments, _ = self._transcribe(path, word_timestamps=True, **SETTINGS)
-        return [Word(each.word.strip(), each.start, each.end) for segment in segments for each in segment.words]

@@ -1,4 +1,4 @@
-"""A Llama or GPT-2 checkpoint as an fp32 GGUF file. llama.cpp's own converter is not part of any package."""
+"""A Llama checkpoint as an fp32 GGUF file. llama.cpp's own converter is not part of any package."""
 
 import json
 from pathlib import Path
@@ -8,44 +8,31 @@ import numpy as np
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-_GPT2_PRODUCTS = ("c_attn.weight", "c_proj.weight", "c_fc.weight")  # stored as [in, out]
 
-
-def write_gguf(checkpoint: Path, path: Path, *, with_tokenizer: bool = False) -> None:
+def write_gguf(checkpoint: Path, path: Path) -> None:
     config = AutoConfig.from_pretrained(checkpoint)
-    layers, heads, is_llama = config.num_hidden_layers, config.num_attention_heads, config.model_type == "llama"
-    head_size = config.hidden_size // heads
+    head_size = config.hidden_size // config.num_attention_heads
 
-    writer = gguf.GGUFWriter(path, config.model_type)
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_block_count(layers)
+    writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_head_count(heads)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    if is_llama:
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_dimension_count(head_size)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    else:
-        writer.add_feed_forward_length(4 * config.hidden_size)
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    if with_tokenizer:
-        _add_smollm_tokenizer(writer, checkpoint)
-    else:
-        writer.add_tokenizer_model("none")  # it is given token ids
+    _add_smollm_tokenizer(writer, checkpoint)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.GPT2, layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
         weight = tensor.float().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _interleave_halves(weight, head_size)
-        elif name.endswith(_GPT2_PRODUCTS):
-            weight = np.ascontiguousarray(weight.T)
-        if not name.endswith(".attn.bias"):  # GPT-2's causal mask
-            writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), weight)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), weight)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -3,33 +3,19 @@
 The key-value cache is left at llama.cpp's default, fp16, even when the weights are fp32.
 """
 
-import ctypes
 import json
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import llama_cpp
 import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.engines import Completion
-from benchmarks.engines.checkpoints import converted, download, load_tokenizer
-from benchmarks.engines.gguf import write_gguf
+from benchmarks.engines.checkpoints import download, load_tokenizer
+from benchmarks.engines.gguf_files import gguf_file
 
 MAX_TOKENS = 2048  # for all the sequences of a call together
-
-
-def _file(model: str, precision: str) -> bytes:
-    def convert(path: Path) -> None:
-        if precision == "F32":
-            write_gguf(download(model), path)
-            return
-        parameters = llama_cpp.llama_model_quantize_default_params()
-        parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{precision}")
-        if llama_cpp.llama_model_quantize(_file(model, "F32"), bytes(path), ctypes.byref(parameters)):
-            raise RuntimeError(f"llama.cpp could not quantise {model} to {precision}")
-
-    return bytes(converted(model, "llama-cpp-python", f"{precision}.gguf", convert))
 
 
 class Generator:
@@ -45,7 +31,7 @@ class Generator:
 
         parameters = llama_cpp.llama_model_default_params()
         parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # mapped weights can be evicted between its turns
-        self._model = llama_cpp.llama_model_load_from_file(_file(model, precision), parameters)
+        self._model = llama_cpp.llama_model_load_from_file(bytes(gguf_file(model, precision)), parameters)
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load {model} in {precision}")
 
@@ -91,3 +77,26 @@ class Generator:
         if status := llama_cpp.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(rows) * wanted, self._vocabulary))
+
+
+class LookupGenerator(Generator):
+    """One stream, with the binding's drafts. Its `Llama` class would compute logits for every token of the prompt."""
+
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        super().__init__(model, threads, precision)
+        self._guess = LlamaPromptLookupDecoding(num_pred_tokens=2)  # the binding's advice for a CPU
+
+    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
+        [prompt] = [encoding.ids for encoding in self._tokenizer.encode_batch(prompts)]
+        context, tokens, position, draft = self._empty_context(1), list(prompt), 0, []
+        while len(tokens) < len(prompt) + new_tokens:
+            logits = self._decode(context, [tokens[position:] + draft], position, wanted=1 + len(draft))
+            logits[:, self._end_token] = -np.inf
+            for chosen, guessed in zip(logits.argmax(axis=1).tolist(), [*draft, None], strict=True):
+                tokens.append(chosen)
+                if chosen != guessed:
+                    break
+            position = len(tokens) - 1
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, position, -1)
+            draft = self._guess(np.array(tokens, np.intc)).tolist()
+        return [Completion(len(prompt), tokens[len(prompt) :][:new_tokens])]

@@ -1,7 +1,6 @@
-"""The model file for llama.cpp's server, which is a program of its own and so needs the tokenizer too."""
+"""The model file for llama.cpp's server, which is a program of its own."""
 
-from benchmarks.engines.checkpoints import converted, download
-from benchmarks.engines.gguf import write_gguf
+from benchmarks.engines.gguf_files import gguf_file
 
 
 class Converter:
@@ -9,7 +8,4 @@ class Converter:
         self._model = model
 
     def convert(self) -> str:
-        checkpoint = download(self._model)
-        return str(
-            converted(self._model, "gguf", "F32.gguf", lambda path: write_gguf(checkpoint, path, with_tokenizer=True))
-        )
+        return str(gguf_file(self._model, "F32"))

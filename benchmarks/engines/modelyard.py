@@ -1,11 +1,11 @@
-"""modelyard, through its public API and with its defaults."""
+"""modelyard, through its public API."""
 
 import time
 from itertools import cycle, islice
 
 import numpy as np
 
-from benchmarks.engines import Completion, Word
+from benchmarks.engines import Completion
 from modelyard import build_pipeline
 
 
@@ -14,18 +14,10 @@ class Generator:
         self._pipe = build_pipeline(
             "text-generation", model, device="cpu", threads=threads, precision=precision, **options
         )
-        self._remembers = options.get("prefix_cache_mb") != 0
 
-    def forget(self) -> bool:
-        """Before a turn is taken again, its prompts must leave the prefix cache. Returns whether it started afresh."""
-        if self._remembers:
-            self._pipe.close()
-            self._pipe = build_pipeline(config=self._pipe.config)
-        return self._remembers
-
-    def generate(self, prompts: list[str], new_tokens: int, options: dict | None = None) -> list[Completion]:
+    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-        results = self._pipe(prompts, batch_size=len(prompts), **lengths, **options or {})
+        results = self._pipe(prompts, batch_size=len(prompts), **lengths)
         return [Completion(result["usage"]["prompt_tokens"], result["token_ids"]) for result in results]
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
@@ -33,6 +25,14 @@ class Generator:
 
     def logits_in_steps(self, token_ids: list[int]) -> np.ndarray:
         return self._pipe.model.logits(token_ids, step=4)
+
+    def differing_logits(self, rows: list[list[int]]) -> int:
+        """How many logits change by so much as a bit, when the rows share a batch or are fed in steps as drafts are."""
+        model = self._pipe.model
+        alone = np.concatenate([model.logits(row) for row in rows])
+        others = [model.batch_logits(rows, [None] * len(rows))]
+        others += [[model.logits(row, step=step) for row in rows] for step in (1, 3, 5)]
+        return sum(np.count_nonzero(np.concatenate(other).view(np.uint32) != alone.view(np.uint32)) for other in others)
 
     def two_turns(self, *texts: str) -> list[float]:
         """The seconds until each answer starts."""
@@ -55,17 +55,9 @@ class Translator:
         return [self._pipe(prompt, max_new_tokens=max_new_tokens)["token_ids"] for prompt in prompts]
 
 
-class Encoder:
-    def __init__(self, model: str, threads: int) -> None:
-        self._pipe = build_pipeline("feature-extraction", model, device="cpu", threads=threads)
-
-    def encode(self, sentences: list[str]) -> list[np.ndarray]:
-        return [result["text_embedding"] for result in self._pipe(sentences)]
-
-
 class Embedder:
-    def __init__(self, model: str, threads: int) -> None:
-        self._pipe = build_pipeline("sentence-embedding", model, device="cpu", threads=threads)
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        self._pipe = build_pipeline("sentence-embedding", model, device="cpu", threads=threads, precision=precision)
 
     def embed(self, sentences: list[str]) -> np.ndarray:
         return np.stack([result["text_embedding"] for result in self._pipe(sentences)])
@@ -85,14 +77,6 @@ class Transcriber:
 
     def transcribe(self, paths: list[str]) -> list[str]:
         return [self._pipe(path)["text"] for path in paths]
-
-    def words(self, path: str) -> list[Word]:
-        segments = self._pipe(path, timestamps="word")["segments"]
-        return [Word(each["word"], each["start"], each["end"]) for segment in segments for each in segment["words"]]
-
-    def tokens(self, path: str) -> list[int]:
-        segments = self._pipe(path, timestamps=False, temperature=0)["segments"]
-        return [token for segment in segments for token in segment["token_ids"]]
 
 
 class Graph:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.engines import BATCH_SIZE, Completion
+from benchmarks.engines import Completion
 from benchmarks.engines.checkpoints import download
 
 
@@ -39,18 +39,14 @@ class RandomLlama:
     def __init__(self, model: str, threads: int) -> None:
         self._source = download(model)
 
-    def save(self, folder: str) -> int:
-        """Returns the number of weights."""
+    def save(self, folder: str) -> None:
         shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
         heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
         config = transformers.AutoConfig.from_pretrained(self._source, **shape, **heads)
-        if not Path(folder, "tokenizer_config.json").exists():
-            torch.manual_seed(0)
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-            for name in ("tokenizer.json", "tokenizer_config.json"):
-                shutil.copyfile(self._source / name, Path(folder, name))
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(self._source / name, Path(folder, name))
 
 
 class Translator:
@@ -67,39 +63,6 @@ class Translator:
             ).tolist()
             translations.append([token for token in tokens if token != self._tokenizer.eos_token_id])
         return translations
-
-
-class Encoder:
-    def __init__(self, model: str, threads: int, sort: bool) -> None:
-        self._tokenizer, self._model = _load(transformers.T5EncoderModel, model, threads)
-        self._sort = sort
-
-    @torch.inference_mode()
-    def encode(self, sentences: list[str]) -> list[np.ndarray]:
-        rows = self._tokenizer(sentences)["input_ids"]
-        order = list(range(len(rows)))
-        if self._sort:
-            order.sort(key=lambda index: len(rows[index]))
-        states = {}
-        for start in range(0, len(order), BATCH_SIZE):
-            batch = order[start : start + BATCH_SIZE]
-            inputs = self._tokenizer.pad({"input_ids": [rows[index] for index in batch]}, return_tensors="pt")
-            states.update(zip(batch, self._model(**inputs).last_hidden_state.numpy(), strict=True))
-        return [states[index][: len(row)] for index, row in enumerate(rows)]
-
-
-class Transcriber:
-    def __init__(self, model: str, threads: int) -> None:
-        self._tokenizer, self._model = _load(transformers.AutoModelForSpeechSeq2Seq, model, threads)
-        self._features = transformers.AutoFeatureExtractor.from_pretrained(model)
-
-    @torch.inference_mode()
-    def tokens(self, path: str) -> list[int]:
-        from faster_whisper import decode_audio  # transformers would need the ffmpeg program
-
-        inputs = self._features(decode_audio(path), sampling_rate=16_000, return_tensors="pt")
-        [row] = self._model.generate(**inputs, language="en", task="transcribe", max_new_tokens=440).tolist()
-        return [token for token in row if token < self._tokenizer.eos_token_id]
 
 
 class Normaliser:

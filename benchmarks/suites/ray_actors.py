@@ -1,24 +1,26 @@
 """MiniLM over a Ray data set: two actors with a core each, against one."""
 
-import statistics
 import time
+from functools import partial
 from importlib.metadata import version
 from itertools import cycle, islice
 from typing import Any
 
 from benchmarks import data
-from benchmarks.harness import Bench, Engine, log
-from benchmarks.report import Table, Target, verdicts
-from benchmarks.suites.encoders import MINILM, SENTENCES, sentences_of
+from benchmarks.harness import CONTROL, Bench, Engine, Reply
+from benchmarks.races import race
+from benchmarks.report import Report, Table, Target, verdicts
+from benchmarks.suites.encoders import MINILM, SENTENCES
 
-ACTORS = {"one-actor": 1, "two-actors": 2}
+ROUNDS = 5
+ACTORS = {"one-actor": 1, "two-actors": 2, f"one-actor{CONTROL}": 1}
 ENGINES = [Engine(name, "") for name in ACTORS]  # Ray has processes of its own, so no adapter runs them
 CONFIG = {"task": "sentence-embedding", "model": MINILM, "device": "cpu"}
 ROWS_PER_ACTOR, ROWS_PER_BLOCK = 3200, 64
 TIMED_FROM, TIMED_TO = 0.25, 0.9  # shares of the rows; before, actors are starting, and after, one may have finished
 
 
-def run(bench: Bench) -> list[Table]:
+def run(bench: Bench) -> Report:
     from modelyard.integrations.ray import start_local
 
     table = Table(
@@ -27,18 +29,19 @@ def run(bench: Bench) -> list[Table]:
         {SENTENCES: ".0f"},
         corner="Actors",
     )
-    sentences = list(islice(cycle(sentences_of(data.stsb())), ROWS_PER_ACTOR))
-    rates: dict[str, list[float]] = {engine.name: [] for engine in filter(bench.selects, ENGINES)}
+    sentences = list(islice(cycle(data.sentences_of(data.stsb())), ROWS_PER_ACTOR))
+    turns = {engine.name: partial(steady_turn, ACTORS[engine.name]) for engine in filter(bench.selects, ENGINES)}
     with start_local(num_cpus=max(ACTORS.values())):
-        for number in range(1, bench.rounds + 1):
-            for name, measured in rates.items():
-                measured.append(steady_rate(dataset_of(sentences, ACTORS[name]), ACTORS[name]))
-                log(f"round {number}: {name} embedded {measured[-1]:.0f} sentences a second")
-    for name, measured in rates.items():
-        table.put(name, SENTENCES, statistics.median(measured))
-    bench.versions |= {name: version(name) for name in ("modelyard", "ray")}
-    gain = table.ratio(SENTENCES, "two-actors", "one-actor")
-    return [table, verdicts([Target("Two one-core actors over one", gain, "at least", 1.7)])]
+        result = race(turns, None, [(sentences,)] * bench.rounds)
+    table.put_speeds(SENTENCES, result, ROWS_PER_ACTOR)
+    bench.versions["ray"] = version("ray")
+    gain = result.compare("two-actors", ["one-actor"])
+    return Report([table, verdicts([Target("Two one-core actors", gain, "at least", 1.7)])])
+
+
+def steady_turn(actors: int, sentences: list[str]) -> Reply:
+    """The time that the sentences take at the steady rate."""
+    return Reply(None, len(sentences) / steady_rate(dataset_of(sentences, actors), actors))
 
 
 def dataset_of(sentences: list[str], copies: int) -> Any:

@@ -9,33 +9,35 @@ import os
 import random
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import data
-from benchmarks.generators import MODEL, Corpus, Workload
-from benchmarks.harness import PAUSE_SECONDS, Bench, Engine, Worker, log
-from benchmarks.report import Table, Target, verdicts
+from benchmarks.generators import NO_REUSE
+from benchmarks.generators import SMALL as MODEL
+from benchmarks.harness import LONGEST_SPIN, Bench, Engine, Reply, Turn, Worker, log
+from benchmarks.races import Race, race
+from benchmarks.report import Report, Table, Target, verdicts
 from benchmarks.servers import Server, started
 from benchmarks.suites.encoders import MINILM
+from benchmarks.workloads import Corpus, Workload
 
-NO_REUSE = {"prefix_cache_mb": 0}  # each prompt is sent twice, and the peer keeps none either
+ROUNDS = 5
 SETTINGS = {"default settings": {}, "`prefix_cache_mb=16`": {"prefix_cache_mb": 16}}  # the second fills early
 DIRECT = Engine("modelyard-direct", "modelyard:Generator", {"precision": "fp32", **NO_REUSE})
 OURS = Engine("modelyard-serve", "modelyard:")
 PEER = Engine("llama-server", "llama_server:Converter")
-ENGINES = [DIRECT, OURS, PEER]
+ENGINES = [DIRECT, OURS, PEER, OURS.control()]
 
-LOAD = Workload("8 x (32 in, 64 out)", 8, 32, 64)
+LOAD = Workload("Eight prompts", 8, 32, 64)
 MIXED_REQUESTS, MIXED_CLIENTS, MIXED_PARTS = 2000, 16, 4
 FAULTY_EVERY = 5
 SETTLING_SECONDS = 10
@@ -53,26 +55,26 @@ class Client(NamedTuple):
         events = self.server.events("/v1/completions", {**body, "stream_options": {"include_usage": True}})
         usage = events[-1]["usage"]
         if (usage["prompt_tokens"], usage["completion_tokens"]) != (LOAD.prompt_tokens, LOAD.new_tokens):
-            sys.exit(f"A server did not do the work of {LOAD.name}: its usage was {usage}")
+            sys.exit(f"A server did not do the work of {LOAD.shape}: its usage was {usage}")
         return "".join(choice["text"] for event in events for choice in event["choices"])
 
 
-def run(bench: Bench) -> list[Table]:
+def run(bench: Bench) -> Report:
     with ExitStack() as stack:
         clients = {}
         if bench.selects(PEER):
             clients[PEER.name] = Client(stack.enter_context(peer(bench)), {"ignore_eos": True, "cache_prompt": False})
         direct = stack.enter_context(bench.start_all([DIRECT], MODEL)).get(DIRECT.name)
-        if bench.selects(OURS):
-            server = stack.enter_context(ours(bench, NO_REUSE))
-            clients = {OURS.name: Client(server, {"min_tokens": LOAD.new_tokens}), **clients}
-        speed = measure_speed(bench, direct, clients)
-    tables, targets = [speed], speed_targets(speed)
-    for label, settings in SETTINGS.items() if bench.selects(OURS) else ():
+        for engine in filter(bench.selects, (OURS, OURS.control())):
+            server = stack.enter_context(ours(bench, NO_REUSE))  # each prompt is sent twice
+            clients[engine.name] = Client(server, {"min_tokens": LOAD.new_tokens})
+        result = race_clients(bench, direct, clients)
+    tables, targets = [speed_table(result, clients)], speed_targets(result)
+    for label, settings in SETTINGS.items() if bench.selects(OURS) and not bench.speed_only else ():
         with ours(bench, settings) as server:
             tables.append(measure_mixed(server, label))
         targets += mixed_targets(tables[-1], label)
-    return [*tables, verdicts(targets)]
+    return Report([*tables, verdicts(targets)])
 
 
 @contextmanager
@@ -101,45 +103,46 @@ def peer(bench: Bench) -> Iterator[Server]:
         yield server
 
 
-def measure_speed(bench: Bench, direct: Worker | None, clients: Mapping[str, Client]) -> Table:
+def race_clients(bench: Bench, direct: Worker | None, clients: Mapping[str, Client]) -> Race:
+    def send(complete: Callable[[str], Any], at_once: int, prompts: list[str]) -> Reply:
+        time.sleep(LONGEST_SPIN)
+        start = time.perf_counter()
+        with ThreadPoolExecutor(at_once) as pool:
+            return Reply(list(pool.map(complete, prompts)), time.perf_counter() - start)
+
+    turns: dict[str, Turn] = {}
+    if direct:
+        turns[DIRECT.name] = partial(send, lambda prompt: direct.call("generate", [prompt], LOAD.new_tokens), 1)
+    for name, client in clients.items():
+        turns[name] = partial(send, client.complete, 1)
+        turns[together(name)] = partial(send, client.complete, LOAD.streams)
+    warm_up, *rounds = Corpus(MODEL).schedule([LOAD], bench.rounds)[LOAD]
+    return race(turns, (warm_up,), [(prompts,) for prompts in rounds])
+
+
+def together(name: str) -> str:
+    return f"eight clients of {name}"
+
+
+def same_texts(result: Race, name: str) -> list[bool]:
+    """Whether each text of the eight clients is the one that a client gets alone."""
+    rounds = zip(result.replies[name], result.replies[together(name)], strict=True)
+    return [a == b for alone, beside in rounds for a, b in zip(alone.value, beside.value, strict=True)]
+
+
+def speed_table(result: Race, servers: Iterable[str]) -> Table:
     table = Table(
-        f"{MODEL} in fp32, greedy, {LOAD.name}, in tokens a second with the prompts' time included. One client "
+        f"{MODEL} in fp32, greedy, {LOAD.shape}, in tokens a second with the prompts' time included. One client "
         "sends the eight prompts in turn, and eight clients send them at once. The servers stream.",
         {ONE: ".1f", EIGHT: ".1f", SAME: ""},
     )
-    corpus = Corpus()
-    alone = {DIRECT.name: lambda prompt: direct.call("generate", [prompt], LOAD.new_tokens)} if direct else {}
-    alone |= {name: client.complete for name, client in clients.items()}
-    seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    same: dict[str, list[bool]] = defaultdict(list)
-
-    def timed(name: str, column: str, work: Iterator[Any]) -> list[Any]:
-        start = time.perf_counter()
-        values = list(work)
-        seconds[name, column].append(time.perf_counter() - start)
-        log(f"{name}, {column.lower()}: {seconds[name, column][-1]:.2f} s")
-        time.sleep(PAUSE_SECONDS)
-        return values
-
-    def together(client: Client, prompts: list[str]) -> Iterator[str]:
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            yield from pool.map(client.complete, prompts)
-
-    warm_up = corpus.prompts(LOAD)
-    for name, complete in alone.items():
-        list(together(clients[name], warm_up) if name in clients else map(complete, warm_up[:1]))
-    os.sync()
-    for _ in range(bench.rounds):
-        prompts = corpus.prompts(LOAD)
-        for name, complete in alone.items():
-            texts = timed(name, ONE, map(complete, prompts))
-            if name in clients:
-                beside = timed(name, EIGHT, together(clients[name], prompts))
-                same[name] += [one == other for one, other in zip(texts, beside, strict=True)]
-    for (name, column), times in seconds.items():
-        table.put(name, column, LOAD.counted_tokens / statistics.median(times))
-    for name, matches in same.items():
-        table.put(name, SAME, f"{sum(matches)} of {len(matches)}")
+    if DIRECT.name in result.replies:
+        table.put(DIRECT.name, ONE, result.speed(DIRECT.name, LOAD.counted_tokens))
+    for name in servers:
+        same = same_texts(result, name)
+        table.put(name, ONE, result.speed(name, LOAD.counted_tokens))
+        table.put(name, EIGHT, result.speed(together(name), LOAD.counted_tokens))
+        table.put(name, SAME, f"{sum(same)} of {len(same)}")
     return table
 
 
@@ -195,14 +198,14 @@ def metric(server: Server, pattern: str) -> int:
     return round(sum(map(float, values)))
 
 
-def speed_targets(speed: Table) -> list[Target]:
-    one, eight, same = (speed.get(OURS.name, column) for column in (ONE, EIGHT, SAME))
-    differing = same and int(same.split()[-1]) - int(same.split()[0])
+def speed_targets(result: Race) -> list[Target]:
+    eight = together(OURS.name)
+    differing = same_texts(result, OURS.name).count(False) if OURS.name in result.replies else None
     return [
-        Target("One client, over a direct call", speed.ratio(ONE, OURS.name, DIRECT.name), "at least", 0.95),
-        Target("Eight clients, over one", eight and eight / one, "at least", 3),
+        Target("One client, over a direct call", result.compare(OURS.name, [DIRECT.name]), "at least", 0.95),
+        Target("Eight clients, over one", result.compare(eight, [OURS.name]), "at least", 3),
         Target("Texts that differ from the one that a client gets alone", differing, "at most", 0, "{:.0f}"),
-        Target(f"Eight clients, over {PEER.name}", speed.ratio(EIGHT, OURS.name, PEER.name), "at least", 1.25),
+        Target(f"Eight clients, over {PEER.name}", result.compare(eight, [together(PEER.name)]), "at least", 1.25),
     ]
 
 

@@ -1,0 +1,25 @@
+"""Long recordings, made of clips."""
+
+import wave
+from collections.abc import Iterable
+from pathlib import Path
+
+import av
+
+from benchmarks.data import Clip
+
+RATE = 16_000
+
+
+def join(clips: Iterable[Clip], path: Path, seconds: float = float("inf")) -> Clip:
+    """Write the clips end to end, until they run out or `seconds` have passed. LibriSpeech is 16-bit mono."""
+    texts = []
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        for clip in clips:
+            if file.tell() >= seconds * RATE:
+                break
+            with av.open(clip.path) as container:
+                file.writeframes(b"".join(frame.to_ndarray().tobytes() for frame in container.decode(audio=0)))
+            texts.append(clip.text)
+        return Clip(str(path), file.tell() / RATE, " ".join(texts))

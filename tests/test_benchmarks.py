@@ -1,0 +1,89 @@
+"""The benchmarks' own logic: spreads, verdicts, screening, rivals and generated pages."""
+
+import pytest
+
+from benchmarks import generators as g
+from benchmarks import pages, races
+from benchmarks.harness import Reply
+from benchmarks.ratios import Comparison, Ratio
+from benchmarks.report import MET, MISSED, NO_WIN, NOISE, Table, Target, lead
+
+CONTROL = Ratio.of([0.95, 1.0, 1.02])
+
+
+def run(times, **screening):
+    """A race in which each engine takes the given seconds in each round."""
+    turns = {name: lambda n, seconds=seconds: Reply(None, seconds[n]) for name, seconds in times.items()}
+    return races.race(turns, None, [(n,) for n in range(len(times["ours"]))], **screening)
+
+
+@pytest.mark.parametrize(("rounds", "left_out"), [(1, 0), (5, 0), (7, 0), (8, 1), (10, 1), (11, 2), (20, 5)])
+def test_a_spread_leaves_out_more_as_rounds_are_added(rounds, left_out):
+    assert Ratio.of(reversed(range(rounds))) == ((rounds - 1) / 2, left_out, rounds - 1 - left_out, rounds)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "control", "at_least", "at_most"),
+    [
+        ([1.55, 1.6, 1.7], CONTROL, MET, MISSED),
+        ([1.3, 1.4, 1.45], CONTROL, MISSED, MET),
+        ([1.55, 1.56, 1.57], CONTROL, NOISE, NOISE),  # the control strays further
+        ([1.45, 1.8, 1.9], CONTROL, NOISE, NOISE),  # the spread holds the bound
+        ([3, 3], CONTROL, NOISE, NOISE),
+        ([3, 3, 3], None, NOISE, NOISE),
+    ],
+)
+def test_a_verdict_needs_more_than_noise(ratios, control, at_least, at_most):
+    comparison = Comparison(Ratio.of(ratios), control, "peer")
+    assert Target("", comparison, "at least", 1.5).verdict == at_least
+    assert Target("", comparison, "at most", 1.5).verdict == at_most
+
+
+def test_a_lead_within_noise_is_marked():
+    assert lead(Comparison(Ratio.of([1.2, 1.3, 1.4]), CONTROL, "peer")) == "1.30x (1.20–1.40)"
+    assert lead(Comparison(Ratio.of([1.01, 1.03, 1.04]), CONTROL, "peer")).endswith(NO_WIN)
+
+
+def test_ratios_are_taken_round_by_round_over_the_fastest_rival():
+    result = run({"ours": [1, 4, 2], "ours-control": [1, 4, 2], "near": [2, 8, 4], "far": [3, 12, 6]})
+    assert result.compare("ours", ["far", "near", "absent"]) == ((2, 2, 2, 3), (1, 1, 1, 3), "near")
+    assert result.compare("ours", ["absent"]) is None
+
+
+def test_only_peers_that_cannot_be_the_fastest_of_a_class_leave():
+    seconds = {"ours": 9, "fast": 1, "near": 1.2, "slow": 2, "exact": 3, "unranked": 0.5}
+    classes = [["fast", "near", "slow", "exact"], ["exact"]]
+    result = run({name: [each] * 4 for name, each in seconds.items()}, screened=list(seconds)[1:], classes=classes)
+    rounds = {name: len(replies) for name, replies in result.replies.items()}
+    assert rounds == {"ours": 4, "fast": 4, "near": 2, "slow": 1, "exact": 4, "unranked": 1}
+
+
+def test_every_engine_opens_a_round():
+    orders = ["".join(races.order(list("abcd"), number)) for number in range(4)]
+    assert orders == ["abcd", "badc", "cdab", "dcba"]
+
+
+def test_rivals_are_of_the_same_quality_or_better():
+    divergences = {
+        "ctranslate2-int8": 0.04,
+        "openvino-q8_0": 0.03,
+        "llama.cpp-q4_0": 0.3,
+        "onnxruntime-genai-int4": 0.2,
+    }
+    exact, int8, int4 = (set(g.rivals(precision, g.PEERS, divergences)) for precision in g.OURS)
+    assert exact == {"onnxruntime-genai-fp32", "llama.cpp-f16", "openvino-f16"}
+    assert int8 == exact | {"llama.cpp-q8_0", "openvino-q8_0", "onnxruntime-genai-int8"}
+    assert int4 == int8 | {"ctranslate2-int8", "llama.cpp-q4_0", "openvino-q4_0"}
+    assert "onnxruntime-genai-int4" in g.rivals("int4", g.PEERS, divergences | {"modelyard-int4": 0.21})
+
+
+def test_a_suite_replaces_only_its_own_rows_of_the_readme(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "HEADLINES", tmp_path / "headlines.json")
+    monkeypatch.setattr(pages, "README", tmp_path / "README.md")
+    pages.README.write_text("before\n<!-- speed -->\nstale\n<!-- /speed -->\nafter\n")
+    for suite, speed in [("speech", "1x"), ("chat", "2x"), ("speech", "3x")]:
+        pages.write_headlines(suite, "a CPU", [Table("", {"Speed": ""}, {suite: {"Speed": speed}}, "Job")])
+    table = "| Job | Speed |\n| --- | ---: |\n| chat | 2x |\n| speech | 3x |"
+    assert (
+        pages.README.read_text() == f"before\n<!-- speed -->\n{table}\n\nMeasured on a CPU.\n<!-- /speed -->\nafter\n"
+    )
