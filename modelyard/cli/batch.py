@@ -16,7 +16,9 @@ from modelyard.cli.rows import file_rows
 from modelyard.errors import ConfigError, InputError
 
 # A run that was killed for its use of memory must be able to resume with less.
-_MAY_CHANGE = frozenset({"batch_size", "threads", "local_files_only", "draft_model", "prefix_cache_mb"})
+_MAY_CHANGE = frozenset(
+    {"batch_size", "threads", "local_files_only", "draft_model", "attention_cache_mb", "prefix_cache_mb"}
+)
 
 
 class Runner(NamedTuple):

@@ -57,7 +57,18 @@ def _runtime() -> Iterator[Finding]:
 
     problem = devices.gpu_problem()
     yield Finding("CUDA", f"not available: {problem}" if problem else "works")
+    yield _kernels()
     yield Finding("threads", str(threads.default_threads()))
+
+
+def _kernels() -> Finding:
+    from modelyard import kernels
+
+    try:
+        name, library, reason = kernels.support()
+    except ModelyardError as error:
+        return Finding("kernels", str(error), broken=True)
+    return Finding("kernels", f"native, {name}: {reason}" if library else f"portable, which is slower: {reason}")
 
 
 def _extras() -> Iterator[Finding]:

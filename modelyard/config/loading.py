@@ -28,11 +28,13 @@ class LoadOptions(Record):
 
     precision: Precision | None = None
     backend: Literal["onnx", "torch"] | None = None
+    kernels: Literal["auto", "native", "portable"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
     providers: list[str | tuple[str, dict[str, Any]]] | None = Field(None, min_length=1)
     session_options: dict[str, Any] = {}
     tuning_results: str | None = None
     draft_model: str | dict[str, Any] | None = None
+    attention_cache_mb: float | None = Field(None, gt=0, le=1e9)
     prefix_cache_mb: int | None = Field(None, ge=0)
     world_size: int | None = Field(None, ge=1, le=64)
 

@@ -11,8 +11,6 @@ Logits = NDArray[np.float32]
 # Prompts are fed in chunks, which bounds a step's memory.
 STEP_TOKENS = 512
 
-EXACT_BEST = 3
-
 Slot = Any
 """The decoder's own handle on the state of one sequence."""
 
@@ -21,7 +19,26 @@ class Feed(NamedTuple):
     slot: Slot
     tokens: Sequence[int]  # to add to the sequence; at least one
     logit_count: int  # for how many of the last of them logits are wanted
-    best_only: bool = False  # if so, only the `EXACT_BEST` largest of each token's logits need be exact
+
+
+class Claim(NamedTuple):
+    """What a request will hold of the attention cache, once the model has seen all of its tokens."""
+
+    slot: Slot  # its first, or None if it has not started
+    context: Any
+    width: int  # sequences
+    prompt_length: int  # of the start that they share
+    length: int  # of each
+    pending: int  # how many of those tokens are not in the cache yet
+
+
+class Room(Protocol):
+    """A decoder whose attention cache has a limit. Whatever is within it can be stepped."""
+
+    budget: int
+
+    def needed(self, claims: Sequence[Claim]) -> int:
+        """The bytes that some requests take together."""
 
 
 class Decoder(Protocol):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from modelyard.generation.decoder import STEP_TOKENS, Decoder, Feed, Logits, Slot
+from modelyard.generation.decoder import STEP_TOKENS, Claim, Decoder, Feed, Logits, Room, Slot
 from modelyard.generation.request import Request
 
 _LONGEST = 7
@@ -20,7 +20,10 @@ class DraftModel:
     Choices rest on counts and never on a clock, so the same calls always take the same steps.
     """
 
-    def __init__(self, decoder: Decoder, cost: float, positions: int, vocabulary_size: int) -> None:
+    def __init__(
+        self, decoder: Decoder, cost: float, positions: int, vocabulary_size: int, room: Room | None = None
+    ) -> None:
+        self._room = room
         self._decoder, self._positions, self._vocabulary_size = decoder, positions, vocabulary_size
         self._cost = cost + _CHECKING  # of a guess
         self._hits, self._misses = 3.0, 1.0
@@ -40,6 +43,8 @@ class DraftModel:
         tokens = list(request.search.live[0])
         start, count = len(tokens), min(limit, self._best_length() or 1, self._positions - len(tokens))
         if count < 1 or max([*tokens, *(request.context or ())]) >= self._vocabulary_size:
+            return []
+        if self._room and self._room.needed([Claim(None, request.context, 1, 0, start + count, 1)]) > self._room.budget:
             return []
         self._go_back(tokens, request.context)
         while len(tokens) < start + count:
@@ -76,7 +81,7 @@ class DraftModel:
             chunk = tokens[len(self._seen) : len(self._seen) + STEP_TOKENS]
             self._seen += chunk
             last = len(self._seen) == len(tokens)
-            logits = self._decoder.step([Feed(self._slot, chunk, last, best_only=True)])
+            logits = self._decoder.step([Feed(self._slot, chunk, last)])
             if last:
                 scores: Logits = logits[0, : self._vocabulary_size]
                 return scores

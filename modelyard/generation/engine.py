@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from modelyard.errors import ModelError, PipelineError
-from modelyard.generation.decoder import Decoder, Logits
+from modelyard.generation.decoder import Decoder, Logits, Room
 from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.generation.request import Request
@@ -24,10 +24,16 @@ class Engine:
     caller pays for no hand-over, Ctrl-C lands in the work itself, and nothing runs while nobody wants a result.
     """
 
-    def __init__(self, decoder: Decoder, prefixes: Prefixes | None = None, drafts: DraftModel | None = None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        prefixes: Prefixes | None = None,
+        drafts: DraftModel | None = None,
+        room: Room | None = None,
+    ) -> None:
         self._decoder = decoder
         self._prefixes = prefixes
-        self._scheduler = Scheduler(drafts)
+        self._scheduler = Scheduler(drafts, room)
         # The lock is entered directly. A Condition's `with` is Python code, in which Ctrl-C can leave it held for good.
         self._lock = threading.RLock()
         self._turn = threading.Condition(self._lock)
@@ -104,7 +110,7 @@ class Engine:
                 if self._closed and hasattr(self, "_decoder"):
                     self._fail_running(PipelineError(_CLOSED))
                     del self._decoder
-                    self._prefixes = self._scheduler.drafts = None
+                    self._prefixes = self._scheduler.drafts = self._scheduler.room = None
             except BaseException:
                 if self._scheduler.running:  # one may have lost its slot, and still be listed
                     self._fail_running(ModelError(_INTERRUPTED))
@@ -123,17 +129,24 @@ class Engine:
             raise
 
     def _step(self) -> None:
+        while crowded := self._scheduler.crowded_out():
+            self._release(crowded)
+            self._scheduler.set_back(crowded)
         if admitted := self._scheduler.admit():
             slots = self._decoder.open([request.context for request in admitted])
             for request, slot in zip(admitted, slots, strict=True):
                 request.slots = [slot]
-                request.fed = self._prefixes.recall(slot, request.prompt) if self._prefixes else 0
+                request.fed = self._prefixes.recall(slot, request.tokens) if self._prefixes else 0
+        if not self._scheduler.running:
+            return
 
         plan = self._scheduler.plan()
         logits = self._decoder.step([feed for share in plan for feed in share.feeds()])
         for request, count, draft, drafter in plan:
             self._count_fed(request, count)
-            if not request.pending:
+            if not request.pending and request.unforked:
+                request.slots += [self._decoder.fork(request.slots[0]) for _ in request.search.live[1:]]
+            elif not request.pending:
                 rows = len(request.slots)
                 self._advance(request, logits[:rows])
                 if draft:
@@ -173,14 +186,19 @@ class Engine:
                 for child, parent in enumerate(parents)
             ]
 
-    def _retire(self, request: Request) -> None:
+    def _release(self, request: Request) -> None:
         for slot in request.slots:
             self._decoder.release(slot)
+
+    def _retire(self, request: Request) -> None:
+        self._release(request)
         self._scheduler.running.remove(request)
         request.done = True
 
     def _fail_running(self, error: Exception) -> None:
         """After a step that broke off, no sequence's state can be trusted."""
+        if self._prefixes:
+            self._prefixes.clear()
         self._decoder.reset()
         if self._scheduler.drafts:
             self._scheduler.drafts.reset()

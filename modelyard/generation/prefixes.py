@@ -5,25 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
 from modelyard.generation.decoder import Slot
 
 BLOCK_TOKENS = 16
 
 
-class Copying(Protocol):
-    """A decoder whose state for each token can be copied out and back in."""
+class Keeping(Protocol):
+    """A decoder that can hand out the state of some tokens, and take it back. A state has `nbytes`."""
 
-    def read(self, slot: Slot, start: int, stop: int) -> NDArray[Any]: ...
+    def read(self, slot: Slot, start: int, stop: int) -> Any: ...
 
-    def restore(self, slot: Slot, parts: Sequence[NDArray[Any]]) -> None:
+    def restore(self, slot: Slot, parts: Sequence[Any]) -> None:
         """Give an empty sequence the past that `read` returned, part after part."""
+
+    def discard(self, part: Any) -> None: ...
 
 
 @dataclass(eq=False)
 class _Block:
-    state: NDArray[Any]
+    state: Any
 
 
 _Key = tuple[_Block | None, tuple[int, ...]]  # the block before, and a block's own tokens
@@ -32,7 +32,7 @@ _Key = tuple[_Block | None, tuple[int, ...]]  # the block before, and a block's 
 class Prefixes:
     """A tree of blocks, in which sequences that start alike share a branch. The least recently used leaf goes first."""
 
-    def __init__(self, decoder: Copying, max_bytes: int) -> None:
+    def __init__(self, decoder: Keeping, max_bytes: int) -> None:
         self._decoder = decoder
         self._max_bytes = max_bytes
         self._blocks: OrderedDict[_Key, _Block] = OrderedDict()
@@ -58,17 +58,28 @@ class Prefixes:
             while self.size + self._block_bytes > self._max_bytes:
                 if len(self._blocks) == len(path):  # this sequence alone fills it, and its start is worth the most
                     return self._touch(path)
-                self._blocks.popitem(last=False)
+                self.evict()
             block = _Block(self._decoder.read(slot, stop - BLOCK_TOKENS, stop))
             if block.state.nbytes > self._max_bytes:
-                return None
+                return self._decoder.discard(block.state)
             path.append((self._blocks[path[-1]] if path else None, tuple(tokens[stop - BLOCK_TOKENS : stop])))
             self._blocks[path[-1]] = block
         return self._touch(path)
 
+    def evict(self) -> bool:
+        """Give up one block, if there is any."""
+        if not self._blocks:
+            return False
+        self._decoder.discard(self._blocks.popitem(last=False)[1].state)
+        return True
+
+    def clear(self) -> None:
+        """Forget every block, for a decoder that is about to be reset."""
+        self._blocks.clear()
+
     @property
     def _block_bytes(self) -> int:
-        return next(iter(self._blocks.values())).state.nbytes if self._blocks else 0
+        return int(next(iter(self._blocks.values())).state.nbytes) if self._blocks else 0
 
     def _known(self, tokens: Sequence[int], count: int) -> Iterator[_Key]:
         block = None

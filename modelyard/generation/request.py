@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelyard.generation.beams import BeamSearch
-from modelyard.generation.decoder import Slot
+from modelyard.generation.decoder import Claim, Slot
 from modelyard.generation.drafts import Drafter
 from modelyard.generation.options import GenerationOptions
 from modelyard.generation.sampling import Sampling
@@ -39,9 +39,25 @@ class Request:
             self.search.finished.append(Hypothesis([], "length", 0.0))
 
     @property
+    def unforked(self) -> bool:
+        """Whether several sequences were set back. Their prompt is then read once, and they part after it."""
+        return len(self.search.live) > max(1, len(self.slots))
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        """What its first slot must hold before anything else can happen."""
+        return self.prompt if self.unforked else self.search.live[0]
+
+    @property
     def pending(self) -> int:
-        """How many tokens of each live sequence the model has yet to see."""
-        return len(self.search.live[0]) - self.fed
+        """How many tokens each slot has yet to see."""
+        return len(self.tokens) - self.fed
+
+    def claim(self, more: int = 0) -> Claim:
+        """Its part of the cache, when it has `more` tokens than now."""
+        search, slot = self.search, self.slots[0] if self.slots else None
+        length = min(len(search.live[0]) + more, search.max_length - 1)  # the last token is never fed
+        return Claim(slot, self.context, search.width, len(self.prompt), length, length - self.fed)
 
     def draft_room(self, limit: int) -> int:
         """How long a draft may be. It needs a single sequence, and leaves room for a token that the model adds."""

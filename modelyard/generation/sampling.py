@@ -1,15 +1,13 @@
 """Greedy and sampled decoding: each sequence picks its own next token."""
 
-import functools
 from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modelyard.generation.decoder import EXACT_BEST, Logits
+from modelyard.generation.decoder import Logits
 from modelyard.generation.options import GenerationOptions
-from modelyard.generation.rules import Forbid
 from modelyard.generation.search import Search, StopCheck, check_best, log_softmax
 
 
@@ -23,11 +21,6 @@ class Sampling(Search):
         self._scored = "num_return_sequences" in options.model_fields_set  # scores cost a softmax for each token
         self._totals = [0.0]
         self._chances: deque[float] = deque()  # drawn ahead for guesses, and then used by the real choices
-
-    @functools.cached_property
-    def best_only(self) -> bool:  # type: ignore[override]
-        forbidden = sum(len(rule.ids) if isinstance(rule, Forbid) else np.inf for rule in self.rules)
-        return self._random is None and not self._scored and forbidden < EXACT_BEST
 
     def advance(self, logits: Logits) -> list[int]:
         first_step = len(self.live[0]) == self.prompt_length

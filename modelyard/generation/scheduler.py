@@ -1,9 +1,11 @@
 """Decides which requests run, and how many tokens each one feeds in a step. It holds no tensors."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from modelyard.generation.decoder import STEP_TOKENS, Feed
+from modelyard.errors import InputError
+from modelyard.generation.decoder import STEP_TOKENS, Feed, Room
 from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.drafts import Drafter
 from modelyard.generation.options import MAX_SEQUENCES
@@ -11,6 +13,7 @@ from modelyard.generation.request import Request
 
 STEP_TOKENS_BESIDE_STREAMS = 128  # so that a long prompt does not hold up the sequences that are under way
 STEP_PLACES = 2048  # rows times the longest chunk: what attention's padded layout takes
+HEADROOM = 16  # tokens that all must be able to grow by when one more starts, or it would soon be set back
 
 # A step of a few tokens spends its time on reading the weights, so drafts ride almost free. A fuller one has no room.
 FULL_BATCH = 8
@@ -28,35 +31,46 @@ class Share(NamedTuple):
 
     def feeds(self) -> list[Feed]:
         request, count, draft, _ = self
-        wanted = (count == request.pending) + len(draft)
+        wanted = (count == request.pending and not request.unforked) + len(draft)
         return [
-            Feed(slot, tokens[request.fed : request.fed + count] + draft, wanted, request.search.best_only)
-            for slot, tokens in zip(request.slots, request.search.live, strict=True)
+            Feed(slot, tokens[request.fed : request.fed + count] + draft, wanted)
+            for slot, tokens in zip(request.slots, request.search.live, strict=not request.unforked)
         ]
 
 
 class Scheduler:
-    def __init__(self, drafts: DraftModel | None = None) -> None:
+    def __init__(self, drafts: DraftModel | None = None, room: Room | None = None) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.drafts = drafts
+        self.room = room
 
     def admit(self) -> list[Request]:
-        """Start waiting requests, in order of arrival, while this step has slots and tokens for them."""
+        """Start waiting requests, in order of arrival, while there are slots, tokens and memory for them."""
         admitted = []
         slots = sum(request.search.width for request in self.running)
         tokens = sum(request.pending for request in self.running)
         while self.waiting and tokens < STEP_TOKENS:
             request = self.waiting[0]
-            if not (request.cancelled or request.done):
+            if not (request.cancelled or request.done or self._refuses(request)):
                 slots += request.search.width
-                if slots > MAX_SEQUENCES:
+                if slots > MAX_SEQUENCES or (self.running and not self._fit([*self.running, request], HEADROOM)):
                     break
                 admitted.append(request)
                 self.running.append(request)
                 tokens += request.pending
             self.waiting.popleft()
         return admitted
+
+    def crowded_out(self) -> Request | None:
+        """The newest request, if those that run have outgrown the cache."""
+        return None if not self.running or self._fit(self.running) else self.running[-1]
+
+    def set_back(self, request: Request) -> None:
+        """It keeps its tokens and its place in the order, and reads them again when it next starts."""
+        request.slots, request.fed = [], 0
+        self.waiting.appendleft(request)
+        self.running.remove(request)
 
     def plan(self) -> list[Share]:
         longest = STEP_PLACES // sum(len(request.slots) for request in self.running)
@@ -66,12 +80,25 @@ class Scheduler:
             counts.append(max(1, min(request.pending, longest, budget - used)))
             used += counts[-1] * len(request.slots)
 
-        spare = DRAFT_TOKENS - used if used < FULL_BATCH else 0
+        spare = DRAFT_TOKENS - used if used < FULL_BATCH and self._fit(self.running, DRAFT_TOKENS) else 0
         plan = []
         for request, count in zip(self.running, counts, strict=True):
             plan.append(self._share(request, count, request.draft_room(spare) if count == request.pending else 0))
             spare -= len(plan[-1].draft)
         return plan
+
+    def _fit(self, requests: Sequence[Request], more: int = 0) -> bool:
+        return not self.room or self.room.needed([request.claim(more) for request in requests]) <= self.room.budget
+
+    def _refuses(self, request: Request) -> bool:
+        """End a request that the cache could not hold even alone."""
+        if self.room and (needed := self.room.needed([claim := request.claim()])) > self.room.budget:
+            request.error = InputError(
+                f"At {claim.length:,} tokens, this request needs {needed / 1e6:,.1f} MB of attention cache, and there "
+                f"are {self.room.budget / 1e6:,.1f}. Raise attention_cache_mb, or ask for fewer tokens or sequences."
+            )
+            request.done = True
+        return request.done
 
     def _share(self, request: Request, count: int, room: int) -> Share:
         limit = min(room, request.search.options.prompt_lookup_num_tokens)

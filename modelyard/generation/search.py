@@ -29,9 +29,6 @@ class Search(ABC):
     width: int
     """The most sequences that are ever live at once."""
 
-    best_only = False
-    """Whether its choice is always among the `EXACT_BEST` largest logits."""
-
     def __init__(
         self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
     ) -> None:

@@ -1,8 +1,8 @@
 """Builds fused ONNX graphs straight from a checkpoint's weights."""
 
-from modelyard.graphs.attention import Heads
 from modelyard.graphs.builder import Activation, Builder, Linear
 from modelyard.graphs.graph import Value
+from modelyard.graphs.heads import Heads
 from modelyard.graphs.precision import Role
 from modelyard.graphs.rotary import Rotary
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from modelyard.graphs.graph import Graph, Value
+from modelyard.graphs.precision import Target
 
 
 class Batch:
@@ -25,6 +26,10 @@ class Batch:
 
     key_count: Value
     """How many positions a token can attend to, at most."""
+
+    def sequences(self, x: Value) -> Value:
+        """What native attention must know of each row, whose tokens `x` has. Without a cache, that is their number."""
+        return self.graph.op("ReduceSum", self.real.cast(np.int32), self.graph.ints([1]))
 
     @functools.cached_property
     def distances(self) -> Value:
@@ -48,11 +53,6 @@ class Batch:
     def pack(self, x: Value) -> Value:
         flat = self.graph.op("Flatten", x, axis=2)
         return self.graph.op("Gather", flat, self._place_of_token, width=x.width)
-
-    def select(self, x: Value, places: Value) -> Value:
-        """The tokens of a packed value at some of the real places, which are given as [rows, columns] booleans."""
-        chosen = self.graph.op("Gather", self._flat(self._token_at_place), self._indices(places))
-        return self.graph.op("Gather", x, chosen, width=x.width)
 
     @functools.cached_property
     def _place_of_token(self) -> Value:
@@ -101,6 +101,12 @@ class FrameBatch(Batch):
         self.graph = graph
         self._length = length
 
+    def sequences(self, x: Value) -> Value:
+        graph = self.graph
+        rows = graph.op("Div", graph.op("Shape", x, dtype=np.int64, end=1), graph.ints(self._length))
+        shape = graph.op("Concat", rows, graph.ints([1]), axis=0)
+        return graph.op("Expand", graph.constant(np.array(self._length, np.int32)), shape)
+
     def pad(self, x: Value) -> Value:
         return self.graph.op("Reshape", x, self.graph.ints([-1, self._length, x.width or 0]), width=x.width)
 
@@ -123,10 +129,41 @@ class DecoderBatch(Batch):
         self.offsets = self._column(past) + self.columns
         self.real = graph.op("Less", self.columns, self._column(new), dtype=bool)
         late = graph.op("GreaterOrEqual", self.columns, self._column(graph.op("Sub", new, wanted)), dtype=bool)
-        self.wanted = graph.op("And", self.real, late)
+        self.wanted = graph.op(
+            "Gather", self._flat(self._token_at_place), self._indices(graph.op("And", self.real, late))
+        )
 
     def per_token(self, per_row: Value) -> Value:
         return self._spread(self._column(per_row))
 
     def _column(self, per_row: Value) -> Value:
         return self.graph.op("Unsqueeze", per_row.cast(np.int64), self.graph.ints([1]))
+
+
+class PagedBatch(Batch):
+    """The tokens that some sequences add to one cache of blocks. They arrive packed, and nothing is ever padded.
+
+    `wanted` lists the tokens that get logits. `kernels/c/attention.c` describes the other inputs.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.tokens, self.positions = (graph.input(name, np.int64, ["tokens"]) for name in ("input_ids", "positions"))
+        self.wanted = graph.input("wanted", np.int64, ["wanted"])
+        self._sequences = graph.input("sequences", np.int32, ["sequences", "sequence_columns"])
+        self._cache_shape: list[int | str] = ["blocks", 1]
+        self.cache = graph.input("cache", np.uint8, self._cache_shape)
+
+    def sequences(self, x: Value) -> Value:
+        return self._sequences
+
+    @functools.cached_property
+    def sources(self) -> Value:
+        return self.graph.input("sources", np.int32, ["sources", "source_columns"])
+
+    def set_block_bytes(self, count: int) -> None:
+        self._cache_shape[1] = count
+
+
+def decoder_batch(graph: Graph, target: Target) -> DecoderBatch | PagedBatch:
+    return PagedBatch(graph) if target.kernels == "native" else DecoderBatch(graph)

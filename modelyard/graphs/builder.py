@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.graphs import shortlist
-from modelyard.graphs.attention import CachedAttention, CrossAttention, DenseAttention, FullAttention, Heads
-from modelyard.graphs.batch import DecoderBatch, EncoderBatch, FrameBatch
+from modelyard.graphs.batch import Batch, DecoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
+from modelyard.graphs.heads import Heads, Scoring
+from modelyard.graphs.native.operators import NativeOperators
+from modelyard.graphs.portable.operators import PortableOperators
 from modelyard.graphs.precision import Role, Target
-from modelyard.graphs.products import RowProducts, block_product, float_product
 from modelyard.graphs.rotary import Rotary
 
 Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
@@ -45,22 +45,12 @@ class Builder:
     the precision and the device; an architecture only marks a part's `Role`.
     """
 
-    def __init__(
-        self, batch: EncoderBatch | FrameBatch | DecoderBatch, weights: Mapping[str, Array], target: Target
-    ) -> None:
+    def __init__(self, batch: Batch, weights: Mapping[str, Array], target: Target) -> None:
         self._batch = batch
         self._graph = batch.graph
         self._weights = weights
         self._target = target
-        self._self_attention = (
-            CachedAttention(batch)
-            if isinstance(batch, DecoderBatch)
-            else DenseAttention(batch)
-            if isinstance(batch, FrameBatch)
-            else FullAttention(batch, target)
-        )
-        self._cross_attention = CrossAttention(batch) if isinstance(batch, DecoderBatch) else None
-        self._row_product = RowProducts(self._graph)
+        self._operators = (NativeOperators if target.kernels == "native" else PortableOperators)(batch, target)
         # A table stays as it is stored: it is exact, and rows that are never looked up are never read from disk.
         self._table = functools.cache(lambda name: batch.graph.constant(weights[f"{name}.weight"], name))
         self._path = ""
@@ -108,60 +98,28 @@ class Builder:
 
     def linear(self, x: Value, *layers: str | Linear, bias: bool = False) -> Value:
         """Apply `layer.weight`, and `layer.bias` if `bias` is set. Several layers run as one product, side by side."""
-        parts = [self._read_linear(layer, bias) if isinstance(layer, str) else layer for layer in layers]
-        for part in parts:
-            if part.weight.shape[1:] != (x.width,):
-                raise self._mismatch(part.name, part.weight, f"{x.width} inputs")
-            if part.bias is not None and part.bias.shape != part.weight.shape[:1]:
-                raise self._mismatch(f"{part.name}.bias", part.bias, f"{len(part.weight)} features")
-        name = self._name("+".join(part.name for part in parts[:3]) + "+..." * (len(parts) > 3))
-        dtype = self._target.dtype(self._role)
-        weight = np.concatenate([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
-        offset = None
-        if any(part.bias is not None for part in parts):
-            biases = [np.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
-            offset = self._graph.constant(np.concatenate([b.astype(dtype) for b in biases]), f"{name}.bias")
-
-        x = x.cast(dtype)
-        self._graph.multiplied += weight.size
-        if not (bits := self._target.bits(self._role)):
-            return float_product(x, weight, offset, name)
-        if self._target.by_rows(self._role):
-            return self._row_product(x, weight, offset, name)
-        return block_product(x, weight, offset, name, bits)
+        return self._product(x, [self._read_linear(each, bias) if isinstance(each, str) else each for each in layers])
 
     def head(self, x: Value, name: str, *, gain: Array | None = None, shortlisted: bool = True) -> Value:
         """The output head, applied to those tokens alone whose logits are wanted.
 
         Give the last norm's `gain` if it makes a few features so large that rounding would lose their neighbours.
-        Turn `shortlisted` off if the task's rules always need every logit.
+        `shortlisted` is accepted for older plugins, and has no effect: every logit is always computed in full.
         """
-        assert isinstance(self._batch, DecoderBatch), "only a decoder has a head"
-        wanted = self._batch.select(x, self._batch.wanted)
-        layer = self._read_linear(name, self.has(f"{name}.bias"))
-
-        def project(target: Target, role: Role, rows: Value) -> Value:
-            g = copy.copy(self)
-            g._target, g._role = target, role
-            if gain is None or not target.bits(role):
-                return g.linear(rows, layer)
+        assert isinstance(self._batch, DecoderBatch | PagedBatch), "only a decoder has a head"
+        wanted = self._graph.op("Gather", x, self._batch.wanted, width=x.width)
+        g, shift = self.at(role=Role.SENSITIVE), None
+        if gain is not None and self._target.bits(g._role):
             shift = np.sqrt(np.abs(gain.astype(np.float32))).clip(min=0.01)  # the weights take half of the range
-            return g.linear(rows * g.constant(1 / shift), layer._replace(weight=layer.weight * shift))
-
-        exact = functools.partial(project, self._target, self._role | Role.SENSITIVE)
-        plain = self._target == Target("fp32", "cpu") and layer.bias is None
-        if shortlisted and plain and shortlist.pays(layer.weight, self._graph.multiplied):
-            rough = functools.partial(project, Target("int8", "cpu"), Role.COMPUTE_BOUND)
-            return shortlist.shortlisted(wanted, exact, rough, self._table(self._name(name)))
-        return exact(wanted)
+        return g._product(wanted, [self._read_linear(name, self.has(f"{name}.bias"))], shift)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        return self._norm("LayerNormalization", x, name, epsilon, ["weight", "bias"])
+        return self._norm(x, name, epsilon, ["weight", "bias"])
 
     def rms_norm(self, x: Value, name: str, epsilon: float, *, head_size: int | None = None) -> Value:
         """With `head_size`, each head is normalised by itself."""
         if head_size is None:
-            return self._norm("SimplifiedLayerNormalization", x, name, epsilon, ["weight"])
+            return self._norm(x, name, epsilon, ["weight"])
         heads = self.op("Reshape", x, self._graph.ints([-1, head_size]), width=head_size)
         assert x.width is not None
         return self.op("Reshape", self.rms_norm(heads, name, epsilon), self._graph.ints([-1, x.width]), width=x.width)
@@ -172,8 +130,7 @@ class Builder:
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         self._check_widths([x], [sum(widths)])
-        first = self.op("Split", x, self._graph.ints(widths), width=widths[0], axis=-1)
-        return [first, *(self._graph.further_output(first, width) for width in widths[1:])]
+        return self._graph.split(x, widths, self._path)
 
     def attention(
         self,
@@ -182,33 +139,31 @@ class Builder:
         bias: Value | None = None,
         rotary: Rotary | None = None,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Value:
         """Self-attention over queries, keys and values, given apart or side by side in one value.
 
-        In a decoder it is causal and cached, and `window` is how many of the latest tokens one sees, itself included.
+        In a decoder it is causal and cached. With a `window`, a token sees only those less than that far from it.
+        `soft_cap` turns each score into soft_cap * tanh(score / soft_cap), before `bias` is added.
         """
         self._check_widths(qkv, heads.widths if len(qkv) > 1 else [sum(heads.widths)])
-        if isinstance(self._self_attention, CachedAttention):
-            return self._self_attention(qkv, heads, self._path, bias, rotary, window)
-        if rotary or window or heads.kv != heads.count:
-            raise ModelError(f"{self._path}: an encoder's attention has no rotary, window or shared heads.")
-        apart = qkv if len(qkv) > 1 else self.split(qkv[0], heads.widths)
-        return self._self_attention(apart, heads, self._path, bias)
+        if heads.count % heads.kv:
+            raise ModelError(f"{self._path}: {heads.count} query heads cannot share {heads.kv} key heads evenly.")
+        return self._operators.attention(qkv, heads, self._path, Scoring(bias, rotary, window, soft_cap))
 
     def cross_attention(self, queries: Value, *, heads: Heads, length: int | None = None) -> Value:
         """Attend to the encoder. The n-th call reads the n-th pair of keys and values that `memory` returned.
 
         If every source has the same `length`, no mask is needed.
         """
-        assert self._cross_attention, "only a decoder attends to an encoder"
+        assert isinstance(self._batch, DecoderBatch | PagedBatch), "only a decoder attends to an encoder"
         self._check_widths([queries], heads.widths[:1])
-        return self._cross_attention(queries, heads, self._path, length)
+        return self._operators.cross_attention(queries, heads, self._path, length)
 
     def distance_bias(self, table: Array) -> Value:
         """A `bias` for attention, from a [2 * reach + 1, heads] table for keys at -reach to +reach from the query."""
-        graph, reach = self._graph, len(table) // 2
-        rows = graph.op("Clip", self._batch.distances, graph.ints(-reach), graph.ints(reach)) + reach
-        return graph.op("Transpose", graph.op("Gather", self.constant(table, "distance_bias"), rows), perm=[0, 3, 1, 2])
+        typed = table.astype(self._target.dtype(self._role))
+        return self._operators.distance_bias(typed, self._name("distance_bias"))
 
     def constant(self, array: Array, name: str = "constant") -> Value:
         """An array in the graph. Floats get the activations' type."""
@@ -219,23 +174,28 @@ class Builder:
         """Any other ONNX operator, as `Tanh` or `com.microsoft:BiasGelu`. Pass `width` if it changes the width."""
         return self._graph.op(op, x, *inputs, **{"name": self._path, "width": x.width, **attributes})
 
-    def _norm(self, op: str, x: Value, name: str, epsilon: float, parameters: list[str]) -> Value:
+    def _product(self, x: Value, parts: Sequence[Linear], shift: Array | None = None) -> Value:
+        """`shift` multiplies each input's weights, and divides the input."""
+        for part in parts:
+            if part.weight.shape[1:] != (x.width,):
+                raise self._mismatch(part.name, part.weight, f"{x.width} inputs")
+            if part.bias is not None and part.bias.shape != part.weight.shape[:1]:
+                raise self._mismatch(f"{part.name}.bias", part.bias, f"{len(part.weight)} features")
+        name = self._name("+".join(part.name for part in parts[:3]) + "+..." * (len(parts) > 3))
+        weight = np.concatenate([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
+        bias = None
+        if any(part.bias is not None for part in parts):
+            biases = [np.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
+            bias = np.concatenate([each.astype(np.float32) for each in biases])
+        return self._operators.product(x.cast(self._target.dtype(self._role)), weight, bias, name, self._role, shift)
+
+    def _norm(self, x: Value, name: str, epsilon: float, parameters: list[str]) -> Value:
         old = {"weight": "gamma", "bias": "beta"} if self.has(f"{name}.gamma") else {}  # names from TensorFlow
         arrays = [self.weight(f"{name}.{old.get(parameter, parameter)}") for parameter in parameters]
         if arrays[0].shape != (x.width,):
             raise self._mismatch(name, arrays[0], f"{x.width} features")
         scales = [self._graph.constant(array.astype(x.dtype), self._name(name)) for array in arrays]
-        addition = x.producer
-        # On a CPU, SkipLayerNormalization takes four times as long as the two nodes that it would replace.
-        slower = op == "LayerNormalization" and self._target.device == "cpu"
-        if slower or addition is None or addition.op != "Add" or not all(v and v.producer for v in addition.inputs):
-            return self.op(op, x, *scales, name=self._name(name), axis=-1, epsilon=epsilon)
-        # A residual addition becomes part of the norm's node, which hands the sum on as its fourth output.
-        addition.op, addition.name = f"com.microsoft:Skip{op}", self._graph.unique(f"{self._name(name)}/Skip{op}")
-        addition.inputs += scales
-        addition.attributes = {"epsilon": epsilon}
-        addition.outputs = [addition.name, "", "", x.name]
-        return Value(self._graph, addition.name, x.dtype, x.width, addition)
+        return self._operators.norm(x, scales, self._name(name), epsilon)
 
     def _check_widths(self, values: Sequence[Value], widths: Sequence[int]) -> None:
         for value, width in zip(values, widths, strict=True):

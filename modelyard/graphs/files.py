@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Graph
+from modelyard.graphs.native.fusion import fuse
 
 MAX_SINGLE_FILE = 2**31 - 1  # protobuf's limit
 
@@ -23,6 +24,7 @@ def new_graph(folder: Path, name: str) -> Iterator[Graph]:
     with (folder / data_name).open("wb") as data:
         graph = Graph(data)
         yield graph
+    fuse(graph)
     write_graph(graph, folder / graph_name, data_name)
 
 

@@ -71,14 +71,12 @@ class Graph:
         self.inputs: list[tuple[Value, Shape]] = []
         self.outputs: list[tuple[Value, Shape]] = []
         self.constants: dict[str, Array | Stored] = {}
-        self.multiplied = 0  # how many weights its linear layers have
+        self.metadata: dict[str, str] = {}
         self._data = data
         self._names: Counter[str] = Counter()
 
-    def input(self, name: str, dtype: DTypeLike, shape: Shape, default: Array | None = None) -> Value:
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
         value = Value(self, name, np.dtype(dtype))
-        if default is not None:
-            self.constants[name] = default
         self.inputs.append((value, shape))
         return value
 
@@ -123,6 +121,22 @@ class Graph:
         assert node is not None
         node.outputs.append(f"{node.name}:{len(node.outputs)}")
         return Value(self, node.outputs[-1], first.dtype, width, node)
+
+    def split(self, x: Value, widths: Sequence[int], name: str) -> list[Value]:
+        first = self.op("Split", x, self.ints(widths), name=name, width=widths[0], axis=-1)
+        return [first, *(self.further_output(first, width) for width in widths[1:])]
+
+    def drop_unused(self) -> None:
+        """Keep only the nodes that some output depends on."""
+        wanted = {value.name for value, _ in self.outputs}
+        needed = []
+        for node in reversed(self.nodes):
+            if wanted.intersection(node.outputs):
+                if "Skip" in node.op and node.outputs[-1] not in wanted:  # a sum that no residual path reads
+                    del node.outputs[1:]
+                needed.append(node)
+                wanted.update(value.name for value in node.inputs if value)
+        self.nodes = needed[::-1]
 
     def unique(self, name: str) -> str:
         self._names[name] += 1

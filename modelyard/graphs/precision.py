@@ -7,6 +7,8 @@ import numpy as np
 
 from modelyard.config import Precision
 
+Kernels = Literal["native", "portable"]
+
 
 class Role(enum.Flag):
     """What an architecture knows about a part of itself. The builder draws the consequences."""
@@ -23,11 +25,19 @@ class Role(enum.Flag):
 class Target(NamedTuple):
     precision: Precision
     device: Literal["cpu", "cuda"]
+    kernels: Kernels = "portable"
 
     def dtype(self, role: Role = Role.PLAIN) -> np.dtype[Any]:
         """The type of activations. CUDA's fused attention has no fp32 kernel, so quantised graphs use fp16 there."""
+        if self.kernels == "native":
+            return np.dtype(np.float32)
         half = self.precision == "fp16" or (self.device == "cuda" and self.precision != "fp32")
         return np.dtype(np.float16 if half and Role.WIDE_RANGE not in role else np.float32)
+
+    @property
+    def cache_dtype(self) -> np.dtype[Any]:
+        """The type of cached keys and values. Beside quantised weights, 16 bits add no error that can be measured."""
+        return np.dtype(np.float16) if self.kernels == "native" and self.bits(Role.PLAIN) else self.dtype()
 
     def bits(self, role: Role) -> int | None:
         """The size of a quantised weight, or None where weights stay floats."""

@@ -16,7 +16,8 @@ _IR_VERSION = 10
 
 
 def write_graph(graph: Graph, path: Path, data_name: str) -> None:
-    nodes = _needed(graph)
+    graph.drop_unused()
+    nodes = graph.nodes
     used = {value.name for node in nodes for value in node.inputs if value}
     proto = helper.make_graph(
         [_node(node) for node in nodes],
@@ -26,27 +27,16 @@ def write_graph(graph: Graph, path: Path, data_name: str) -> None:
         [_tensor(name, constant, data_name) for name, constant in graph.constants.items() if name in used],
     )
     standard = _OPSET_WITH_ATTENTION if any(node.op == "Attention" for node in nodes) else _OPSET
-    opsets = [helper.make_opsetid("", standard), helper.make_opsetid("com.microsoft", 1)]
+    domains = {"com.microsoft", *(node.op.rpartition(":")[0] for node in nodes)} - {""}
+    opsets = [helper.make_opsetid("", standard), *(helper.make_opsetid(domain, 1) for domain in sorted(domains))]
     model = helper.make_model(proto, ir_version=_IR_VERSION, opset_imports=opsets, producer_name="modelyard")
+    helper.set_model_props(model, graph.metadata)
     path.write_bytes(model.SerializeToString())
 
 
 def embed_weights(path: Path) -> None:
     """Rewrite a graph so that it holds its own weights."""
     path.write_bytes(onnx.load(path).SerializeToString())
-
-
-def _needed(graph: Graph) -> list[Node]:
-    """The nodes that some output depends on, in order."""
-    wanted = {value.name for value, _ in graph.outputs}
-    needed = []
-    for node in reversed(graph.nodes):
-        if wanted.intersection(node.outputs):
-            if "Skip" in node.op and node.outputs[-1] not in wanted:  # a sum that no residual path reads
-                del node.outputs[1:]
-            needed.append(node)
-            wanted.update(value.name for value in node.inputs if value)
-    return needed[::-1]
 
 
 def _node(node: Node) -> onnx.NodeProto:

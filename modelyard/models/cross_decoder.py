@@ -1,12 +1,13 @@
-"""Runs a decoder graph that attends to an encoder, and keeps the cross-attention cache."""
+"""Runs a portable decoder graph that attends to an encoder, and keeps the cross-attention cache."""
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
-from modelyard.models.graph_decoder import GraphDecoder, Row, power_of_two
-from modelyard.runtime.buffers import Buffer, CacheShape, allocate
+from modelyard.generation.decoder import Claim
+from modelyard.models.graph_decoder import GraphDecoder, Row
+from modelyard.runtime.buffers import Buffer, CacheShape, allocate, power_of_two
 from modelyard.runtime.session import Array, Binding, Session
 
 KEPT_PLACES = 16_384  # an idle cache of more sources times positions than this is given back
@@ -22,10 +23,10 @@ class CrossDecoder(GraphDecoder):
     place is needed, so a source that is decoded again straight away is not computed again.
     """
 
-    def __init__(self, session: Session, fill: Fill) -> None:
+    def __init__(self, session: Session, budget: int, fill: Fill) -> None:
         self._fill = fill
         self._cross_names = [name for name in session.inputs if name.startswith("cross.")]
-        super().__init__(session)
+        super().__init__(session, budget)
 
     def reset(self) -> None:
         super().reset()
@@ -33,18 +34,21 @@ class CrossDecoder(GraphDecoder):
         self._held: dict[int, Sized] = {}  # whose keys and values each row has, in use or not
         self._source_count = 0
 
+    def needed(self, claims: Sequence[Claim]) -> int:
+        return super().needed(claims) + self._bytes(self._tight({id(claim.context): claim.context for claim in claims}))
+
     def release(self, slot: Row) -> None:
         super().release(slot)
         if self._cross and not any(self._rows) and self._cross.shape.rows * self._cross.shape.capacity > KEPT_PLACES:
             self.reset()
 
-    def _further_feeds(self) -> dict[str, Array]:
+    def _further_feeds(self, positions: int) -> dict[str, Array]:
         contexts = [row.context for row in self._rows if row]
         sources = {id(context): context for context in contexts}
-        cross = self._reserve_cross(sources)
+        cross = self._reserve_cross(sources, positions)
         places = self._place(cross, sources)
         if self._source_count != len(sources):
-            self._source_count, self._bindings = len(sources), {}
+            self._source_count, self._binding = len(sources), None
 
         feeds = {"source_indices": np.array([places[id(context)] for context in contexts], np.int32)}
         if "cross_mask" in self._session.inputs:
@@ -70,24 +74,33 @@ class CrossDecoder(GraphDecoder):
             self._fill(cross, missing)
         return places
 
-    def _reserve_cross(self, sources: Mapping[int, Sized]) -> Buffer:
-        dtype, (_, heads, length, head_size) = self._session.inputs[self._cross_names[0]]
+    def _reserve_cross(self, sources: Mapping[int, Sized], positions: int) -> Buffer:
+        """Both caches keep room to spare only while they fit in the budget together."""
+        assert self._cache is not None
+        cross, tight = self._cross, self._tight(sources)
+        kept = {row: source for row, source in self._held.items() if id(source) in sources}
+        if cross and not kept and cross.shape.capacity != tight.capacity:  # attention pays for the whole capacity
+            cross = None
+        shape = cross.shape if cross else tight
+        rows = shape.rows if tight.rows <= shape.rows else power_of_two(tight.rows)
+        shape = shape._replace(rows=rows, capacity=max(shape.capacity, tight.capacity))
+        if self._bytes(shape) + self._bytes(self._cache.shape) > self.budget:
+            self._reshape(positions, self.budget - self._bytes(shape := tight))
+            kept = {row: source for row, source in kept.items() if row < shape.rows}
+        if not cross or shape != cross.shape:
+            lengths = {row: len(source) for row, source in kept.items()}
+            cross = cross.grown(shape, lengths) if cross else allocate(shape, self._dtype, self._session.device)
+            self._cross, self._held, self._binding = cross, kept, None
+        return cross
+
+    def _tight(self, sources: Mapping[int, Sized]) -> CacheShape:
+        _, heads, length, head_size = self._session.inputs[self._cross_names[0]].shape
         longest = max(map(len, sources.values()))
         capacity = length if isinstance(length, int) else longest + -longest % 16
-        kept = {row: source for row, source in self._held.items() if id(source) in sources}
-        cross = self._cross
-        if cross and not kept and cross.shape.capacity != capacity:  # attention pays for the whole capacity
-            cross = None
-        if cross and len(sources) <= cross.shape.rows and capacity <= cross.shape.capacity:
-            return cross
+        return CacheShape(len(self._cross_names), len(sources), heads, capacity, head_size)
 
-        rows = power_of_two(max(len(sources), cross.shape.rows if cross else 1))
-        capacity = max(capacity, cross.shape.capacity if cross else 0)
-        shape = CacheShape(len(self._cross_names), rows, heads, capacity, head_size)
-        lengths = {row: len(source) for row, source in kept.items()}
-        self._cross = cross.grown(shape, lengths) if cross else allocate(shape, dtype, self._session.device)
-        self._held, self._bindings = kept, {}
-        return self._cross
+    def _other_bytes(self) -> int:
+        return self._bytes(self._cross.shape) if self._cross else 0
 
     def _bind_cache(self, binding: Binding, rows: int) -> None:
         super()._bind_cache(binding, rows)

@@ -1,20 +1,22 @@
 """The base of models whose decoder attends to an encoded text."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from modelyard.errors import ModelError
 from modelyard.graphs import Builder, Role, Value
-from modelyard.graphs.batch import DecoderBatch, EncoderBatch
-from modelyard.graphs.graph import Graph
+from modelyard.graphs.batch import EncoderBatch, decoder_batch
+from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
 from modelyard.models.cross_decoder import CrossDecoder
 from modelyard.models.generating import GeneratingModel, output_logits
 from modelyard.models.graph_encoder import run_encoder
 from modelyard.models.graph_model import ExportOptions, GraphRecipe
+from modelyard.models.paged_decoder import PagedDecoder
 from modelyard.models.weights import Weights
 from modelyard.runtime.buffers import Buffer
 from modelyard.runtime.session import Session
@@ -24,7 +26,7 @@ class EncoderDecoderModel(GeneratingModel):
     """A subclass declares its `Settings`, and writes its forward pass in `encode`, `memory` and `decode`."""
 
     graph_names: ClassVar[tuple[str, ...]] = ("encoder", "decoder")
-    generation_keys = ("draft_model",)
+    generation_keys = ("attention_cache_mb", "draft_model")
 
     def encode(self, g: Builder, tokens: Value) -> Value:
         """From the source's token ids to the encoder's last hidden states."""
@@ -58,18 +60,28 @@ class EncoderDecoderModel(GeneratingModel):
             batch.output("cross_states", self.memory(g, self.encode(g, batch.tokens)))
 
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:
-            batch = DecoderBatch(graph)
+            batch = decoder_batch(graph, target)
             output_logits(self.decode(Builder(batch, weights, target), batch.tokens))
 
         return {"encoder": encoder, "decoder": decoder}
 
-    def _new_decoder(self) -> CrossDecoder:
-        return CrossDecoder(self.sessions["decoder"], functools.partial(_fill, self.sessions["encoder"]))
+    def _new_decoder(self) -> CrossDecoder | PagedDecoder:
+        encoder, decoder = self._session("encoder"), self._session("decoder")
+        if self.kernels == "portable":
+            return CrossDecoder(decoder, self._budget, functools.partial(_fill, encoder))
+        heads, size, dtype = decoder.metadata["cross_heads"].split()
+        return PagedDecoder(decoder, self._budget, functools.partial(_encode, encoder, int(heads), int(size), dtype))
+
+
+def _encode(
+    encoder: Session, heads: int, size: int, dtype: DTypeLike, sources: Sequence[Sequence[int]]
+) -> Iterator[Array]:
+    """For each source: [keys and values of each layer, heads, tokens, size]."""
+    for states in run_encoder(encoder, sources):
+        yield states.astype(dtype, copy=False).reshape(len(states), -1, heads, size).transpose(1, 2, 0, 3)
 
 
 def _fill(encoder: Session, cross: Buffer, sources: Mapping[int, Sequence[int]]) -> None:
-    tensors, _, heads, capacity, head_size = cross.shape
-    for row, states in zip(sources, run_encoder(encoder, list(sources.values())), strict=True):
-        padded = np.zeros((tensors, heads, capacity, head_size), states.dtype)
-        padded[:, :, : len(states)] = states.reshape(len(states), tensors, heads, head_size).transpose(1, 2, 0, 3)
-        cross.write_row(row, padded)
+    _, _, heads, capacity, size = cross.shape
+    for row, states in zip(sources, _encode(encoder, heads, size, cross.dtype, list(sources.values())), strict=True):
+        cross.write_row(row, np.pad(states, [(0, 0), (0, 0), (0, capacity - states.shape[2]), (0, 0)]))

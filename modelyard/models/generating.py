@@ -1,6 +1,7 @@
 """What models that generate share: an engine, and the checkpoint's generation settings."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,14 +11,16 @@ from modelyard.config.loading import draft_section
 from modelyard.errors import ConfigError, InputError, ModelyardError, PipelineError, blaming
 from modelyard.files import read_settings
 from modelyard.generation import Engine, Feed, GenerationOptions
-from modelyard.generation.decoder import Logits
+from modelyard.generation.decoder import Logits, Slot
 from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.prefixes import Prefixes
 from modelyard.graphs import Value
 from modelyard.hub import Repository
-from modelyard.models.graph_decoder import GraphDecoder, Row
+from modelyard.models.graph_decoder import GraphDecoder
 from modelyard.models.graph_model import GraphModel
 from modelyard.models.lookup import CONFIG_NAME
+from modelyard.models.paged_decoder import PagedDecoder
+from modelyard.runtime.memory import cache_budget
 from modelyard.runtime.session import Session
 
 GENERATION_CONFIG_NAME = "generation_config.json"
@@ -27,6 +30,7 @@ _MOST_PADDING = 512  # unused tokens, by which the vocabularies of one family's 
 
 class GeneratingModel(GraphModel):
     fp32_on_cuda = False
+    generation_keys: ClassVar[tuple[str, ...]] = ("attention_cache_mb",)
 
     own_generation_keys: ClassVar[tuple[str, ...]] = ()
     """Generation settings of the checkpoint that the task applies by itself."""
@@ -40,8 +44,10 @@ class GeneratingModel(GraphModel):
         common = {key: value for key, value in self.generation_config.items() if key not in self.own_generation_keys}
         self.generation_defaults = GenerationOptions.of_checkpoint(common, str(origin))
         self.vocabulary_size: int = self.sessions["decoder"].outputs["logits"].shape[-1]
+        asked, weights = self._options.attention_cache_mb, sum(map(self._graph_size, self.graph_names))
+        self._budget = cache_budget(self._device, weights) if asked is None else int(asked * 10**6)
         decoder = self._new_decoder()
-        self.engine = Engine(decoder, self._prefixes(decoder), self._drafts())
+        self.engine = Engine(decoder, self._prefixes(decoder), self._drafts(), room=decoder)
 
     @property
     def max_positions(self) -> int:
@@ -55,7 +61,7 @@ class GeneratingModel(GraphModel):
     def logits(self, token_ids: Sequence[int], source: Any = None, *, step: int | None = None) -> Logits:
         """The logits after each token of one sequence: [tokens, vocabulary]. `source` is its context, if any.
 
-        With `step`, that many tokens are fed at a time. A quantised model rounds a few tokens otherwise than many.
+        With `step`, that many tokens are fed at a time.
         """
         return self.batch_logits([token_ids], [source], step)[0]
 
@@ -68,7 +74,7 @@ class GeneratingModel(GraphModel):
                 raise InputError(f"There are {len(row):,} tokens, and the model takes 1 to {self.max_positions:,}.")
         decoder = self._new_decoder()
         slots, longest = decoder.open(sources), max(map(len, rows))
-        parts: dict[Row, list[Logits]] = {slot: [] for slot in slots}
+        parts: dict[Slot, list[Logits]] = {slot: [] for slot in slots}
         for start in range(0, longest, step := step or longest):
             chunks = {slot: row[start : start + step] for slot, row in zip(slots, rows, strict=True) if row[start:]}
             logits = decoder.step([Feed(slot, chunk, len(chunk)) for slot, chunk in chunks.items()])
@@ -88,19 +94,26 @@ class GeneratingModel(GraphModel):
             raise PipelineError("The model is closed.")
         return session
 
-    def _new_decoder(self) -> GraphDecoder:
+    def _new_decoder(self) -> GraphDecoder | PagedDecoder:
         raise NotImplementedError
 
-    def _prefixes(self, decoder: GraphDecoder) -> Prefixes | None:
+    def _prefixes(self, decoder: GraphDecoder | PagedDecoder) -> Prefixes | None:
         asked = self._options.prefix_cache_mb
         megabytes = PREFIX_CACHE_MB if asked is None else asked
-        return Prefixes(decoder, megabytes * 10**6) if megabytes and "prefix_cache_mb" in self.generation_keys else None
+        if not megabytes or "prefix_cache_mb" not in self.generation_keys:
+            return None
+        prefixes = Prefixes(decoder, megabytes * 10**6)
+        if isinstance(decoder, PagedDecoder):
+            decoder.prefixes = weakref.proxy(prefixes)  # a cycle would keep the memory after the model is closed
+        return prefixes
 
     def _drafts(self) -> DraftModel | None:
         if (asked := self._options.draft_model) is None:
             return None
-        inherited = {"threads": self._options.threads, "device": self.device, "backend": "onnx"}
-        section: dict[str, Any] = inherited | draft_section(asked, "model")
+        inherited = self._options.model_dump(
+            include={"threads", "kernels", "attention_cache_mb"}, exclude_defaults=True
+        )
+        section = {**inherited, "device": self.device, "backend": "onnx", **draft_section(asked, "model")}
         with blaming("draft_model", kinds=(ModelyardError,)):
             if source := section.pop("source", None):
                 draft = GeneratingModel.from_pretrained(source, **section)
@@ -112,7 +125,8 @@ class GeneratingModel(GraphModel):
             if max(sizes) - min(sizes) > _MOST_PADDING:
                 raise ConfigError("it has {:,} tokens, and the model {:,}. They must share a tokenizer.".format(*sizes))
         cost = draft._graph_size("decoder") / self._graph_size("decoder")
-        return DraftModel(draft._new_decoder(), cost, draft.max_positions, min(sizes))
+        decoder = draft._new_decoder()
+        return DraftModel(decoder, cost, draft.max_positions, min(sizes), room=decoder)
 
 
 def output_logits(logits: Value) -> None:

@@ -1,18 +1,17 @@
-"""Runs a decoder graph for the engine, and keeps its attention cache."""
+"""Runs a portable decoder graph for the engine, and keeps its attention cache."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from modelyard.generation import Feed
-from modelyard.generation.decoder import Logits
+from modelyard.generation.decoder import STEP_TOKENS, Claim, Feed, Logits
 from modelyard.runtime.buffers import Buffer, CacheShape, allocate
 from modelyard.runtime.session import Array, Binding, Session, View
 
 LEAST_CAPACITY = 128
-MANY_TOKENS = 8  # from which a step goes to the graph for prompts, where there is one
 KEPT_PLACES = 2048  # an idle cache of more rows times positions than this is given back
 
 
@@ -29,22 +28,29 @@ class GraphDecoder:
     """Each sequence has a row of one cache, which the graph reads and extends in place.
 
     A step covers the cache's leading rows, so rows are moved down into any holes first. The cache doubles in rows and
-    in capacity as it needs to.
+    in capacity as it needs to, as far as `budget` bytes go.
     """
 
-    def __init__(self, session: Session, for_prompts: Session | None = None) -> None:
+    def __init__(self, session: Session, budget: int) -> None:
+        self.budget = budget
         self._session = session
-        self._for_prompts = for_prompts or session
         self._names = [name for name in session.inputs if name.startswith("past.")]
         self._vocabulary_size: int = session.outputs["logits"].shape[-1]
-        self._shortlist_rows = np.zeros(1, np.int64)
+        self._dtype, (_, heads, _, head_size) = session.inputs[self._names[0]]
+        self._no_cache = CacheShape(len(self._names), 0, heads, 0, head_size)
         self.reset()
 
     def reset(self) -> None:
         self._rows: list[Row | None] = []
         self._cache: Buffer | None = None
-        self._bindings: dict[Session, Binding] = {}
+        self._binding: Binding | None = None
         self._bound_rows = 0
+
+    def needed(self, claims: Sequence[Claim]) -> int:
+        """Every row is as long as the longest, and needs room for the longest chunk of a step after its own tokens."""
+        chunk = min(STEP_TOKENS, max(claim.pending for claim in claims)) - 1 if len(claims) > 1 else 0
+        rows, capacity = sum(claim.width for claim in claims), max(claim.length for claim in claims) + chunk
+        return self._bytes(self._no_cache._replace(rows=rows, capacity=capacity))
 
     def open(self, contexts: Sequence[Any]) -> list[Row]:
         return [self._new_row(context) for context in contexts]
@@ -65,10 +71,13 @@ class GraphDecoder:
 
     def restore(self, slot: Row, parts: Sequence[Array]) -> None:
         length = sum(part.shape[2] for part in parts)
-        self._reserve(length + LEAST_CAPACITY)  # growing straight afterwards would copy it all again
+        self._reserve(length)
         assert self._cache is not None
         self._cache.write_row(slot.index, *parts)
         slot.length = length
+
+    def discard(self, part: Array) -> None:
+        """What `read` gave is a copy, and holds nothing here."""
 
     def release(self, slot: Row) -> None:
         self._rows[slot.index] = None
@@ -77,30 +86,29 @@ class GraphDecoder:
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
         width = max(len(feed.tokens) for feed in feeds)
-        self._reserve(max(feed.slot.length for feed in feeds) + width)  # every row needs room for the padded chunk
         self._close_holes()
+        positions = max(feed.slot.length for feed in feeds) + width  # every row needs room for the padded chunk
+        self._reserve(positions)
+        further = self._further_feeds(positions)
 
         input_ids = np.zeros((len(feeds), width), np.int64)
         past, new, wanted = np.zeros((3, len(feeds)), np.int32)
-        for row, tokens, logit_count, _ in feeds:
+        for row, tokens, logit_count in feeds:
             input_ids[row.index, : len(tokens)] = tokens
             past[row.index], new[row.index], wanted[row.index] = row.length, len(tokens), logit_count
             row.length += len(tokens)
 
         logits = np.empty((wanted.sum(), self._vocabulary_size), np.float32)
-        further = self._further_feeds()
-        session = self._for_prompts if new.sum() >= MANY_TOKENS else self._session
-        self._shortlist_rows[0] = len(logits) * all(feed.best_only for feed in feeds)
-        binding = self._bound(session)
+        binding = self._bound()
         binding.output("logits", View.of(logits))
         lengths = {"past_lengths": past, "input_lengths": new, "logit_counts": wanted}
         binding.run({"input_ids": input_ids, **lengths, **further})
 
         ends = wanted.cumsum().tolist()
-        order = [ends[row.index] - back for row, _, count, _ in feeds for back in range(count, 0, -1)]
+        order = [ends[row.index] - back for row, _, count in feeds for back in range(count, 0, -1)]
         return logits if order == sorted(order) else logits[order]
 
-    def _further_feeds(self) -> dict[str, Array]:
+    def _further_feeds(self, positions: int) -> dict[str, Array]:
         return {}
 
     def _new_row(self, context: Any) -> Row:
@@ -118,31 +126,38 @@ class GraphDecoder:
                 self._rows[hole], last.index = last, hole
 
     def _copy(self, row: Row, target: int) -> None:
-        assert self._cache is not None
-        self._cache.copy_row(row.index, target, row.length)
+        if self._cache and row.length:
+            self._cache.copy_row(row.index, target, row.length)
 
     def _reserve(self, positions: int) -> None:
         cache = self._cache
         if cache and len(self._rows) <= cache.shape.rows and positions <= cache.shape.capacity:
             return
-        dtype, (_, heads, _, head_size) = self._session.inputs[self._names[0]]
-        rows = power_of_two(max(len(self._rows), cache.shape.rows if cache else 1))
-        capacity = power_of_two(max(positions, cache.shape.capacity if cache else LEAST_CAPACITY))
-        shape = CacheShape(len(self._names), rows, heads, capacity, head_size)
-        lengths = {row.index: row.length for row in self._rows if row and row.length}
-        self._cache = cache.grown(shape, lengths) if cache else allocate(shape, dtype, self._session.device)
-        self._bindings = {}
+        self._reshape(positions, self.budget - self._other_bytes())
 
-    def _bound(self, session: Session) -> Binding:
+    def _reshape(self, positions: int, allowed: int) -> None:
+        """Make room for every row to have `positions`, with no more to spare than fits in `allowed` bytes."""
+        self._close_holes()
+        cache, lengths = self._cache, {row.index: row.length for row in self._rows if row and row.length}
+        least = len(self._rows), max([positions, *lengths.values()]), LEAST_CAPACITY
+        shape = (cache.shape if cache else self._no_cache).within(allowed // self._dtype.itemsize, *least)
+        if not cache or shape != cache.shape:
+            self._cache = cache.grown(shape, lengths) if cache else allocate(shape, self._dtype, self._session.device)
+            self._binding = None
+
+    def _bytes(self, shape: CacheShape) -> int:
+        return math.prod(shape) * self._dtype.itemsize
+
+    def _other_bytes(self) -> int:
+        """What a subclass has taken of the budget."""
+        return 0
+
+    def _bound(self) -> Binding:
         """The cache stays bound until it grows, or the number of rows changes."""
-        if self._bound_rows != len(self._rows):
-            self._bindings, self._bound_rows = {}, len(self._rows)
-        if session not in self._bindings:
-            self._bindings[session] = session.bind()
-            self._bind_cache(self._bindings[session], self._bound_rows)
-            if "shortlist_rows" in session.optional_inputs:
-                self._bindings[session].input("shortlist_rows", View.of(self._shortlist_rows))
-        return self._bindings[session]
+        if self._binding is None or self._bound_rows != len(self._rows):
+            self._binding, self._bound_rows = self._session.bind(), len(self._rows)
+            self._bind_cache(self._binding, self._bound_rows)
+        return self._binding
 
     def _bind_cache(self, binding: Binding, rows: int) -> None:
         assert self._cache is not None
@@ -150,7 +165,3 @@ class GraphDecoder:
             view = self._cache.view(tensor, rows)
             binding.input(name, view)
             binding.output(name.replace("past", "present"), view)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

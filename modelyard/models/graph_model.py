@@ -1,5 +1,6 @@
 """The base of models whose ONNX graphs are built from their weights."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -17,9 +18,12 @@ from modelyard.errors import ConfigError, DeviceError, ModelError
 from modelyard.files import read_settings
 from modelyard.graphs.files import graph_files, join_files, new_graph
 from modelyard.graphs.graph import Graph
-from modelyard.graphs.precision import Target
+from modelyard.graphs.native.operators import NotNativeError
+from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
+from modelyard.kernels import support
 from modelyard.models.base import Model
+from modelyard.models.kernel_choice import choose_kernels
 from modelyard.models.lookup import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
 from modelyard.registry import MODELS
@@ -70,6 +74,9 @@ class GraphModel(Model):
     ExportOptions: ClassVar[type[ExportOptions]] = ExportOptions
     graph_names: ClassVar[tuple[str, ...]]
     optional_graph_names: ClassVar[tuple[str, ...]] = ()
+    unused_graph_names: ClassVar[tuple[str, ...]] = ()
+    """Graphs that older exports hold. They are copied with the rest, and never run."""
+
     fp32_on_cuda: ClassVar[bool] = True
     generation_keys: ClassVar[tuple[str, ...]] = ()
     """Which of the load keys that serve only generation it has a use for."""
@@ -85,7 +92,8 @@ class GraphModel(Model):
         self.settings = self.settings_of(self.checkpoint_config, self._folder)
         self._device, self.precision = self._place(device)
         self.device = str(self._device)
-        self.sessions = self._open_sessions(self._folder) if self._export else self._open_cached()
+        self.kernels = choose_kernels(self._options, self._device, exported=bool(self._export))
+        self.sessions = self._open_sessions(self._folder) if self._export else self._open_or_fall_back()
 
     def recipes(self, options: Any) -> Mapping[str, GraphRecipe]:
         """How to build each of `graph_names`, and any of `optional_graph_names`, given the `ExportOptions`."""
@@ -116,7 +124,7 @@ class GraphModel(Model):
     @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
         if FolderConfig.read(repository.folder).export:
-            names = cls.graph_names + cls.optional_graph_names
+            names = cls.graph_names + cls.optional_graph_names + cls.unused_graph_names
             return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
         return [*cls.side_files(repository), *cls.weight_files(repository)]
 
@@ -136,7 +144,7 @@ class GraphModel(Model):
             shutil.copyfile(self._folder / name, folder / name)
         if self._export:
             return self._export.model_dump(exclude_none=True)
-        self._build(folder, checked)
+        self._build(folder, checked, "portable")
         for name in () if checked.external_data else self.recipes(checked):
             join_files(folder, name, required=checked.external_data is False)
         on_hub = {"source": self.repository.source, "revision": self.repository.revision}
@@ -148,7 +156,7 @@ class GraphModel(Model):
     @classmethod
     def _checked(cls, options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
         checked = check(LoadOptions, options, origin=origin, prefix=prefix)
-        for key in ("draft_model", "prefix_cache_mb"):
+        for key in ("attention_cache_mb", "draft_model", "prefix_cache_mb"):
             if getattr(checked, key) is not None and key not in cls.generation_keys:
                 raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}{key}'. Drop it.")
         if checked.draft_model is not None:
@@ -165,7 +173,9 @@ class GraphModel(Model):
         if not (config.modelyard and config.export) or type(self) in MODELS.modules.get(config.task or "", {}).values():
             return
         exported = {name.removesuffix(".onnx") for name in config.modelyard.files if name.endswith(".onnx")}
-        if exported and exported.difference(self.optional_graph_names) != set(self.graph_names):
+        if exported and exported.difference(self.optional_graph_names, self.unused_graph_names) != set(
+            self.graph_names
+        ):
             raise ModelError(
                 f"{self.repository.source} was exported for {config.task}, and its graphs do not serve this task. "
                 "Export the source model again, for the task that you need."
@@ -189,33 +199,44 @@ class GraphModel(Model):
             raise DeviceError("CUDA has no fused kernel for generation in fp32. Use precision='fp16', or device='cpu'.")
         return device, precision or ("fp16" if device.kind == "cuda" else "fp32")
 
+    def _open_or_fall_back(self) -> dict[str, Session]:
+        try:
+            return self._open_cached()
+        except NotNativeError as reason:
+            if self._options.kernels == "native":
+                raise ModelError(f"{type(self).__name__} cannot run on kernels='native': {reason}.") from None
+        self.kernels = "portable"
+        return self._open_cached()
+
     def _open_cached(self) -> dict[str, Session]:
         key = graph_cache.GraphKey(
             source=self.repository.source,
             folder=str(self._folder.resolve()),
-            graph=f"{type(self).__name__}: {', '.join(self.graph_names)}",
+            graph=f"{type(self).__name__}: {', '.join(self.graph_names)} ({self.kernels})",
             precision=self.precision,
             device=self._device.kind,
             fingerprint=self._fingerprint(),
         )
-        return graph_cache.load(key, lambda folder: self._build(folder, self.ExportOptions()), self._open_sessions)
+        build = functools.partial(self._build, options=self.ExportOptions(), kernels=self.kernels)
+        return graph_cache.load(key, build, self._open_sessions)
 
     def _open_sessions(self, folder: Path) -> dict[str, Session]:
         self._graph_folder = folder
         present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
         names = [*self.graph_names, *present]
-        return {name: Session(folder / graph_files(name)[0], self._device, self._options) for name in names}
+        libraries = [str(support().library)] if self.kernels == "native" else []
+        return {name: Session(folder / graph_files(name)[0], self._device, self._options, libraries) for name in names}
 
     def _graph_size(self, name: str) -> int:
         """In bytes, with its weights."""
         paths = [self._graph_folder / file for file in graph_files(name)]
         return sum(path.stat().st_size for path in paths if path.exists())
 
-    def _build(self, folder: Path, options: Any) -> None:
+    def _build(self, folder: Path, options: Any, kernels: Kernels) -> None:
         weights = self.open_weights(self.repository, self.settings)
         for name, recipe in self.recipes(options).items():
             with new_graph(folder, name) as graph:
-                recipe(graph, weights, Target(self.precision, self._device.kind))
+                recipe(graph, weights, Target(self.precision, self._device.kind, kernels))
         weights.check_all_read(type(self).__name__, self.unused_weights)
 
     def _fingerprint(self) -> str:
@@ -226,7 +247,7 @@ class GraphModel(Model):
 
 
 def _code_digest(cls: type) -> str:
-    files = sorted(Path(graphs.__file__).parent.glob("*.py"))
+    files = sorted(Path(graphs.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256()
     for base in cls.__mro__[:-1]:
         path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")

@@ -1,22 +1,23 @@
 """Whisper, in every size, and its English-only and distilled forms."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
 from modelyard.errors import ModelError
-from modelyard.generation.decoder import Logits
+from modelyard.generation.decoder import Feed, Logits
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
-from modelyard.graphs.batch import DecoderBatch, FrameBatch
+from modelyard.graphs.batch import FrameBatch, decoder_batch
 from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
 from modelyard.models import Settings
 from modelyard.models.cross_decoder import CrossDecoder
 from modelyard.models.generating import GeneratingModel, output_logits
 from modelyard.models.graph_model import ExportOptions, GraphRecipe
+from modelyard.models.paged_decoder import PagedDecoder
 from modelyard.models.weights import Weights
 from modelyard.registry import MODELS
 from modelyard.runtime.buffers import Buffer
@@ -115,7 +116,7 @@ class Whisper(GeneratingModel):
             x = x + inner.linear(heard, "encoder_attn.out_proj", bias=True)
             x = x + self.mlp(inner, x)
         x = g.layer_norm(x, "decoder.layer_norm", _EPSILON)
-        return g.head(x, head, gain=g.weight("decoder.layer_norm.weight"), shortlisted=False), queries
+        return g.head(x, head, gain=g.weight("decoder.layer_norm.weight")), queries
 
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         s, frames, heads = self.settings, self.settings.max_source_positions, self.settings.decoder_heads
@@ -130,12 +131,14 @@ class Whisper(GeneratingModel):
             g = Builder(FrameBatch(graph, frames), weights, target).at(role=Role.COMPUTE_BOUND)
             encoded = graph.input("hidden_states", target.dtype(), ["batch", frames, s.d_model])
             for name, x in self.memory(g, graph.op("Flatten", encoded, axis=2, width=s.d_model)).items():
-                apart = graph.op("Reshape", x, graph.ints([-1, frames, heads.count, heads.size]))
+                apart = graph.op(
+                    "Reshape", x.cast(target.cache_dtype), graph.ints([-1, frames, heads.count, heads.size])
+                )
                 by_head = graph.op("Transpose", apart, perm=[0, 2, 1, 3])
                 graph.output(name, by_head, ["batch", heads.count, frames, heads.size])
 
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:
-            batch = DecoderBatch(graph)
+            batch = decoder_batch(graph, target)
             logits, queries = self.decode(Builder(batch, weights, target), batch.tokens)
             output_logits(logits)
             graph.output("cross_queries", graph.op("Concat", *queries, axis=1), ["tokens", len(queries) * s.d_model])
@@ -152,18 +155,28 @@ class Whisper(GeneratingModel):
 
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
         """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
-        memory, decoder, heads = self._session("memory"), self._session("decoder"), self.settings.decoder_heads
-        feeds = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
-        for name, (dtype, shape) in decoder.inputs.items():
+        memory, heads = self._session("memory"), self.settings.decoder_heads
+        cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
+        logits, queries = self._read(tokens, hidden_states, cross)
+        queries = queries.reshape(len(tokens), -1, heads.count, heads.size).astype(np.float32) * heads.score_scale
+        scores = [queries[:, layer, head] @ cross[f"cross.{layer}.key"][0, head].T for layer, head in self._aligned]
+        return np.stack(scores), logits
+
+    def _read(self, tokens: Sequence[int], hidden_states: Array, cross: Mapping[str, Array]) -> list[Array]:
+        """The logits and the queries to the encoder, in one pass and apart from the engine."""
+        session = self._session("decoder")
+        if self.kernels == "native":
+            decoder = PagedDecoder(session, self._budget, lambda _: [[tensor[0] for tensor in cross.values()]])
+            queries = np.empty((len(tokens), session.outputs["cross_queries"].shape[1]), np.float32)
+            feed = Feed(decoder.open([hidden_states])[0], tokens, len(tokens))
+            return [decoder.step([feed], {"cross_queries": queries}), queries]
+        feeds = {**cross, "input_ids": np.array([tokens], np.int64)}
+        for name, (dtype, shape) in session.inputs.items():
             if name.startswith("past."):
                 feeds[name] = np.zeros((1, shape[1], len(tokens), shape[3]), dtype)
         feeds["past_lengths"] = feeds["source_indices"] = np.zeros(1, np.int32)
         feeds["input_lengths"] = feeds["logit_counts"] = np.array([len(tokens)], np.int32)
-        logits, queries = decoder.run({"input_ids": np.array([tokens], np.int64), **feeds}, ["logits", "cross_queries"])
-
-        queries = queries.reshape(len(tokens), -1, heads.count, heads.size).astype(np.float32) * heads.score_scale
-        scores = [queries[:, layer, head] @ feeds[f"cross.{layer}.key"][0, head].T for layer, head in self._aligned]
-        return np.stack(scores), logits
+        return session.run(feeds, ["logits", "cross_queries"])
 
     @property
     def _aligned(self) -> list[tuple[int, int]]:
@@ -173,13 +186,21 @@ class Whisper(GeneratingModel):
         listed = [(layer, head) for layer, head in self.generation_config.get("alignment_heads") or ()]
         return listed if listed and set(listed) <= set(every) else every[len(every) // 2 :]
 
-    def _new_decoder(self) -> CrossDecoder:
-        return CrossDecoder(self.sessions["decoder"], functools.partial(_fill, self.sessions["memory"]))
+    def _new_decoder(self) -> CrossDecoder | PagedDecoder:
+        memory, decoder = self._session("memory"), self._session("decoder")
+        if self.kernels == "native":
+            return PagedDecoder(decoder, self._budget, functools.partial(_encode, memory))
+        return CrossDecoder(decoder, self._budget, functools.partial(_fill, memory))
 
 
 def _keys(g: Builder, name: str) -> Linear:
     """Keys alone have no bias."""
     return Linear(name, g.weight(f"{name}.weight"))
+
+
+def _encode(memory: Session, sources: Sequence[Array]) -> Iterator[list[Array]]:
+    for hidden_states in sources:
+        yield [tensor[0] for tensor in memory.run({"hidden_states": hidden_states[None]})]
 
 
 def _fill(memory: Session, cross: Buffer, sources: Mapping[int, Any]) -> None:

@@ -46,9 +46,9 @@ def build_pipeline(
         config: A JSON, YAML or TOML file, or a mapping. Arguments win over it.
         preprocessor: A registered name, a mapping with a `type`, a callable, or a list of those to chain.
         device: "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU.
-        **keywords: `precision`, `backend`, `revision`, `local_files_only`, `threads`, `providers`, `session_options`,
-            `tuning_results`, `draft_model`, `prefix_cache_mb` and `world_size` say how the model is loaded. The
-            rest become the defaults of later calls.
+        **keywords: `precision`, `backend`, `kernels`, `revision`, `local_files_only`, `threads`, `providers`,
+            `session_options`, `tuning_results`, `draft_model`, `attention_cache_mb`, `prefix_cache_mb` and
+            `world_size` say how the model is loaded. The rest become the defaults of later calls.
     """
     user, origin = read_config(config)
     with blaming(f"{origin}: 'device'" if device is None else _ARGUMENTS):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import mmap
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +11,7 @@ from modelyard.config import LoadOptions
 from modelyard.errors import DeviceError
 from modelyard.runtime.devices import Device
 from modelyard.runtime.library import onnxruntime
+from modelyard.runtime.memory import reserve
 from modelyard.runtime.session import Array, Session, View
 
 
@@ -21,6 +21,23 @@ class CacheShape(NamedTuple):
     heads: int
     capacity: int  # positions
     head_size: int
+
+    def within(self, allowed: int, rows: int, capacity: int, least_capacity: int = 1) -> Self:
+        """This shape if it has room for `rows` and `capacity` in `allowed` elements, or else the next that has.
+
+        The next one leaves room to grow, as far as `allowed` goes.
+        """
+        if rows <= self.rows and capacity <= self.capacity and math.prod(self) <= allowed:
+            return self
+        places = allowed // (self.tensors * self.heads * self.head_size)
+        more_rows = power_of_two(max(rows, self.rows))
+        more_capacity = power_of_two(max(capacity, self.capacity, least_capacity))
+        rows = more_rows if more_rows * more_capacity <= places else rows
+        return self._replace(rows=rows, capacity=max(capacity, min(more_capacity, places // rows)))
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class Buffer(ABC):
@@ -50,18 +67,13 @@ class Buffer(ABC):
 
     @abstractmethod
     def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
-        """A larger buffer with the same content, given how many positions of which rows are in use."""
+        """A buffer of another shape with the same content, given how many positions of which rows are in use."""
 
 
 class HostBuffer(Buffer):
     def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
         super().__init__(shape, dtype, device)
-        size = math.prod(shape) * dtype.itemsize
-        try:
-            # Unlike np.zeros, which asks for huge pages, this takes memory only for the positions that get written.
-            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise DeviceError(f"No memory for a {size >> 20:,} MiB cache. Lower batch_size.") from error
+        memory = reserve(math.prod(shape) * dtype.itemsize)  # np.zeros would ask for huge pages, and so fill the gaps
         self._array = np.frombuffer(memory, dtype).reshape(shape)
         self.address = self._array.ctypes.data
 
@@ -89,7 +101,7 @@ class DeviceBuffer(Buffer):
         try:
             self._value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, *device)
         except Exception as error:
-            raise DeviceError(f"No memory on {device} for the cache. Lower batch_size. {error}") from error
+            raise DeviceError(f"No memory on {device} for the cache. Lower attention_cache_mb. {error}") from error
         self.address = self._value.data_ptr()
         zero = np.zeros((1,) * len(shape), dtype)
         self._copy(View.of(zero), self._whole())

@@ -73,11 +73,23 @@ def gpu_problem(index: int = 0) -> str | None:
     return "\n".join(filter(None, [problem, wheel_conflict()]))
 
 
+def gpu_memory(index: int) -> int:
+    """A GPU's whole memory, in bytes. Asking for the free part would need a context on it."""
+    driver, handle, size = _driver(), ctypes.c_int(), ctypes.c_size_t()
+    if driver.cuDeviceGet(ctypes.byref(handle), index) or driver.cuDeviceTotalMem_v2(ctypes.byref(size), handle):
+        raise DeviceError(f"The driver does not say how much memory GPU {index} has. Set attention_cache_mb.")
+    return size.value
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 @functools.cache
 def _gpu_count() -> int | None:
     """The driver's own count, or None with no driver. ONNX Runtime lists CUDA as available even with no GPU."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = _driver()
     except OSError:
         return None
     count = ctypes.c_int()

@@ -63,6 +63,7 @@ class Session:
             raise DeviceError(f"{missing[0]} did not start. Run `modelyard doctor` to see what is missing.")
         self.inputs = {port.name: _port(port) for port in self._session.get_inputs()}
         self.optional_inputs = {port.name for port in self._session.get_overridable_initializers()}
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.outputs = {port.name: _port(port) for port in self._session.get_outputs()}
         for results in tuned:
             self._tune(results, options.tuning_results)

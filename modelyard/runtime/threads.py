@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelyard.runtime.cgroups import group_folders
+
 _share = sys.maxsize
 
 
@@ -34,19 +36,9 @@ def _core_of(cpu: int, root: Path) -> str:
 
 def _quotas(root: Path) -> Iterator[float]:
     """The CPU limits of this process's control groups and of their parents, in cgroup v2 and v1."""
-    mount = root / "sys/fs/cgroup"
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                base, names = mount, ["cpu.max"]
-            elif "cpu" in controllers.split(","):
-                base, names = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            else:
-                continue
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with contextlib.suppress(OSError, ValueError):
-                    quota, period = " ".join((base / folder / name).read_text() for name in names).split()
-                    if quota not in ("max", "-1"):
-                        yield int(quota) / int(period)
+    for version, folder in group_folders("cpu", root):
+        names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+            if quota not in ("max", "-1"):
+                yield int(quota) / int(period)

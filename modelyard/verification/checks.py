@@ -14,7 +14,6 @@ from modelyard.graphs.graph import Array
 from modelyard.hub import open_repository
 from modelyard.models import EncoderDecoderModel, EncoderModel, Model
 from modelyard.models.generating import GeneratingModel
-from modelyard.models.graph_decoder import MANY_TOKENS
 from modelyard.models.pytorch.architectures import TransformersEncoder, TransformersGenerator, TransformersSeq2Seq
 from modelyard.pipelines import Pipeline
 from modelyard.pipelines.sentence_embedding import SentenceEmbeddingPipeline
@@ -114,10 +113,6 @@ def _compare_graphs(
         ours = partial(model.batch_logits, rows, sources or [None] * len(rows))
         expected = theirs.logits(generator, rows, sources)
         yield Check.measure(name, ours, expected, tolerance, logits=True)
-    if isinstance(model, GeneratingModel) and "prompt" in model.sessions:  # the batches above went to that graph
-        few = rows[: MANY_TOKENS - 1]
-        ours = partial(model.batch_logits, few, [None] * len(few), step=1)
-        yield Check.measure(f"{name}, a token at a time", ours, expected[: len(few)], tolerance, logits=True)
 
 
 def _compare_vectors(pipe: Pipeline, theirs: Reference, texts: list[str], tolerance: Tolerance) -> Check:

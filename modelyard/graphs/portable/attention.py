@@ -2,58 +2,41 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from modelyard.errors import ModelError
 from modelyard.graphs.batch import DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Graph, Shape, Value
+from modelyard.graphs.heads import Heads, Scoring
 from modelyard.graphs.precision import Target
 from modelyard.graphs.rotary import Rotary
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of an attention layer. `scale` multiplies the scores, and defaults to 1 / sqrt(`size`)."""
-
-    count: int
-    size: int
-    kv_count: int | None = None
-    scale: float | None = None
-
-    @property
-    def kv(self) -> int:
-        return self.kv_count or self.count
-
-    @property
-    def widths(self) -> tuple[int, int, int]:
-        """Of the queries, keys and values."""
-        return self.count * self.size, self.kv * self.size, self.kv * self.size
-
-    @property
-    def score_scale(self) -> float:
-        return float(self.size**-0.5 if self.scale is None else self.scale)
 
 
 class FullAttention:
     """An encoder's self-attention: every real token of a row sees all the others."""
 
-    def __init__(self, batch: EncoderBatch, target: Target) -> None:
+    def __init__(self, batch: EncoderBatch | FrameBatch, target: Target) -> None:
         self._batch = batch
         self._on_cpu = target.device == "cpu"
-        self._mask = batch.real.cast(np.int32)
-        self._masked = functools.cache(self._add_mask)
+        self._mask = batch.real.cast(np.int32) if isinstance(batch, EncoderBatch) else None
+        self._masked, self._windowed = functools.cache(self._add_mask), functools.cache(self._add_window)
+        self._angles = functools.cache(self._look_up_angles)
 
-    def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, bias: Value | None) -> Value:
-        batch = self._batch
-        padded = [batch.pad(part) for part in qkv]
-        if not self._on_cpu:
+    def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, scoring: Scoring) -> Value:
+        batch, (bias, rotary, window, soft_cap) = self._batch, scoring
+        q, k, v = qkv if len(qkv) > 1 else batch.graph.split(qkv[0], heads.widths, name)
+        if rotary:
+            q, k = (self._rotate(x, heads.size, rotary) for x in (q, k))
+        padded = [batch.pad(x) for x in (q, _repeat_heads(k, heads), _repeat_heads(v, heads))]
+        bias = self._windowed(bias, window, q.dtype) if window else bias
+        # On a CPU the standard operator takes half the time that MultiHeadAttention with a mask does. Without a mask,
+        # MultiHeadAttention gets the flash kernel.
+        if not (soft_cap or (self._on_cpu and self._mask)):
             return batch.pack(_multi_head(*padded, heads=heads, name=name, mask=self._mask, bias=bias))
-        # On a CPU the standard operator takes half the time that MultiHeadAttention with a mask does.
         shape: dict[str, Any] = {"q_num_heads": heads.count, "kv_num_heads": heads.count, "scale": heads.score_scale}
-        mask = self._masked(bias, padded[0].dtype)
+        shape |= {"softcap": float(soft_cap)} if soft_cap else {}
+        mask = self._masked(bias, q.dtype) if self._mask else bias
         return batch.pack(batch.graph.op("Attention", *padded, mask, name=name, width=heads.widths[0], **shape))
 
     def _add_mask(self, bias: Value | None, dtype: np.dtype[np.floating]) -> Value:
@@ -65,15 +48,31 @@ class FullAttention:
             return mask + bias
         return graph.op("Expand", mask, graph.op("Shape", batch.distances, dtype=np.int64))
 
+    def _add_window(self, bias: Value | None, window: int, dtype: np.dtype[np.floating]) -> Value:
+        graph = self._batch.graph
+        far = graph.op("GreaterOrEqual", graph.op("Abs", self._batch.distances), graph.ints(window), dtype=bool)
+        mask = graph.op("Unsqueeze", far.cast(dtype) * (_masked_score(dtype) / 2), graph.ints([1]))
+        return mask if bias is None else mask + bias
 
-class DenseAttention:
-    """An encoder's self-attention over rows without padding, which needs no mask and so gets the flash kernel."""
+    def _rotate(self, x: Value, size: int, rotary: Rotary) -> Value:
+        graph, (cosines, sines) = x.graph, self._angles(rotary, x.dtype)
+        halves = graph.op("Reshape", x, graph.ints([0, -1, 2, size // 2]))
+        swapped = graph.op("Gather", halves, graph.ints([1, 0]), axis=2)
+        return graph.op("Flatten", halves * cosines + swapped * sines, axis=1, width=x.width)
 
-    def __init__(self, batch: FrameBatch) -> None:
-        self._batch = batch
+    def _look_up_angles(self, rotary: Rotary, dtype: np.dtype[np.floating]) -> list[Value]:
+        """For each token, what a feature and its partner are multiplied by: [tokens, 1, 2, head size / 2]."""
+        graph, (cos, sin) = self._batch.graph, rotary.tables()
+        tables = (np.stack(pair, axis=1)[:, None].astype(dtype) for pair in ((cos, cos), (-sin, sin)))
+        return [graph.op("Gather", graph.constant(table, "rotary"), self._batch.positions) for table in tables]
 
-    def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, bias: Value | None) -> Value:
-        return self._batch.pack(_multi_head(*map(self._batch.pad, qkv), heads=heads, name=name, bias=bias))
+
+def _repeat_heads(x: Value, heads: Heads) -> Value:
+    """Give each query head its own copy of the keys or values that it shares."""
+    if heads.kv == heads.count:
+        return x
+    columns = np.arange(heads.widths[1]).reshape(heads.kv, -1).repeat(heads.count // heads.kv, axis=0).ravel()
+    return x.graph.op("Gather", x, x.graph.constant(columns), axis=1, width=len(columns))
 
 
 class CrossAttention:
@@ -142,18 +141,8 @@ class CachedAttention:
         self._layers = 0
         self._tables = functools.cache(self._make_tables)
 
-    def __call__(
-        self,
-        qkv: Sequence[Value],
-        heads: Heads,
-        name: str,
-        bias: Value | None,
-        rotary: Rotary | None,
-        window: int | None,
-    ) -> Value:
-        batch, graph = self._batch, self._batch.graph
-        if heads.count % heads.kv:
-            raise ModelError(f"{name}: {heads.count} query heads cannot share {heads.kv} key and value heads evenly.")
+    def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, scoring: Scoring) -> Value:
+        batch, graph, (bias, rotary, window, soft_cap) = self._batch, self._batch.graph, scoring
         # The kernel wants heads in multiples of 8 features, or 16 with rotary. Zeros change no score.
         halves = 2 if rotary else 1
         size = heads.size + -heads.size % (8 * halves)
@@ -179,6 +168,7 @@ class CachedAttention:
             scale=heads.score_scale,
             do_rotary=int(rotary is not None),
             local_window_size=window or -1,
+            softcap=float(soft_cap or 0),
         )
         for kind in ("key", "value"):
             graph.output(f"present.{self._layers}.{kind}", graph.further_output(result), shape)

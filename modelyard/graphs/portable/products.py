@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from modelyard.graphs.graph import Array, Graph, Value
-from modelyard.graphs.rounding import BLOCK_SIZES, hadamard, round_blocks, round_rows
+from modelyard.graphs.hadamard import hadamard
+from modelyard.graphs.portable.rounding import BLOCK_SIZES, round_blocks, round_rows
 
 _MIXED = 32  # features that a rotation mixes. Twice as many would cost twice the time, and gain little
 

@@ -21,15 +21,6 @@ def round_rows(weight: Array, rotation: Array) -> tuple[Array, Array]:
     return _in_parts(functools.partial(_round_rows, rotation=rotation), weight)
 
 
-@functools.cache
-def hadamard(size: int) -> Array:
-    """The rotation in which every input has an equal share of every output. `size` is a power of two."""
-    if size == 1:
-        return np.ones((1, 1), np.float32)
-    half = hadamard(size // 2) * np.float32(0.5**0.5)
-    return np.block([[half, half], [half, -half]])
-
-
 def _in_parts(convert: Callable[[Array], tuple[Array, Array]], weight: Array) -> tuple[Array, Array]:
     rows = 1024  # at a time, so that the temporaries stay in the processor's cache
     parts = [convert(weight[start : start + rows].astype(np.float32)) for start in range(0, len(weight), rows)]

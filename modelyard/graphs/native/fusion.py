@@ -1,0 +1,85 @@
+"""Moves what stands around a native Linear into it: a norm before it, and an activation, gate or residual after it.
+
+An architecture writes these one by one, and only the whole graph shows that nothing else reads the values between.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from modelyard.graphs.graph import Graph, Node, Value
+from modelyard.graphs.native.operators import LINEAR, NORM
+
+_X, _WEIGHTS, _GATED, _GAIN, _SHIFT, _RESIDUAL = range(6)  # Linear's inputs
+_ACTIVATIONS = {"Relu": 1, "com.microsoft:Gelu": 2, "com.microsoft:FastGelu": 3, "com.microsoft:QuickGelu": 4}
+_QUICK_GELU_ALPHA = 1.702  # where a node gives none
+
+
+def fuse(graph: Graph) -> None:
+    """A fused node takes the place of the last of its parts. The others are left with no reader, and are dropped."""
+    rules: tuple[Callable[[Node, _Readers], None], ...] = (_activation, _gate, _residual, _norm)
+    for rule in rules:
+        graph.drop_unused()
+        readers = _Readers(graph)
+        for node in graph.nodes:
+            rule(node, readers)
+
+
+class _Readers:
+    def __init__(self, graph: Graph) -> None:
+        self._counts = Counter(value.name for node in graph.nodes for value in node.inputs if value)
+        self._counts.update(value.name for value, _ in graph.outputs)
+        self.activations = {node.inputs[0] for node in graph.nodes if node.op in (LINEAR, NORM)}
+
+    def private(self, value: Value | None, op: str) -> Node | None:
+        """The node that makes `value`, if it is an `op` and only one node reads the value."""
+        node = value and value.producer
+        return node if value and node and node.op == op and self._counts[value.name] == 1 else None
+
+
+def _become(node: Node, linear: Node) -> None:
+    node.op, node.name, node.inputs, node.attributes = (
+        LINEAR,
+        linear.name,
+        linear.inputs.copy(),
+        linear.attributes.copy(),
+    )
+
+
+def _activation(node: Node, readers: _Readers) -> None:
+    if node.op in _ACTIVATIONS and len(node.inputs) == 1:
+        linear = readers.private(node.inputs[0], LINEAR)
+        if linear and "activation" not in linear.attributes:
+            added = {"activation": _ACTIVATIONS[node.op], "alpha": node.attributes.get("alpha", _QUICK_GELU_ALPHA)}
+            _become(node, linear)
+            node.attributes |= added
+
+
+def _gate(node: Node, readers: _Readers) -> None:
+    for first, second in _both_orders(node, "Mul"):
+        gate, up = readers.private(first, LINEAR), readers.private(second, LINEAR)
+        if not gate or not up or gate.inputs[_X] is not up.inputs[_X] or gate.inputs[_GATED] or up.inputs[_GATED]:
+            continue
+        if up.attributes == {key: gate.attributes[key] for key in ("format", "features")}:  # alike, and not activated
+            _become(node, gate)
+            node.inputs[_GATED] = up.inputs[_WEIGHTS]
+            return
+
+
+def _residual(node: Node, readers: _Readers) -> None:
+    for first, second in _both_orders(node, "Add"):
+        linear = readers.private(first, LINEAR)
+        # What a product or a norm reads has a row for each token. Anything else may count on broadcasting.
+        if linear and not linear.inputs[_RESIDUAL] and second in readers.activations and second and second.producer:
+            _become(node, linear)
+            node.inputs[_RESIDUAL] = second
+            return
+
+
+def _norm(node: Node, readers: _Readers) -> None:
+    if node.op == LINEAR and (norm := readers.private(node.inputs[_X], NORM)):
+        node.inputs[_X], node.inputs[_GAIN], node.inputs[_SHIFT] = norm.inputs
+        node.attributes |= norm.attributes
+
+
+def _both_orders(node: Node, op: str) -> list[list[Value | None]]:
+    return [node.inputs, node.inputs[::-1]] if node.op == op else []

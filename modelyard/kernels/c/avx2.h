@@ -1,0 +1,37 @@
+// x86-64 with AVX2, FMA and F16C. A vector takes two of its 16 registers.
+#pragma once
+
+#include <immintrin.h>
+
+#include "vector.h"
+
+enum {
+    TILE_VECTORS = 6, // sums that a tile keeps in registers
+    TASK_PANELS = 2,  // panels that a thread takes at a time
+    INT8_SPAN = 1,    // blocks of activations that share a scale, against 8-bit weights
+    NARROW_SUMS = 1,  // whether `dot` adds in 16 bits, in two halves of each lane
+    INT8_ZERO = 128,  // what `int8_weights` makes of a weight of zero
+};
+
+typedef struct {
+    __m256i low, high;
+} Dots;
+
+INLINE Dots start_dots(int32_t offset) { return (Dots){_mm256_set1_epi32(offset), _mm256_set1_epi32(offset)}; }
+INLINE words int8_weights(words stored) { return stored; }
+
+// To each lane, add the products of its four weights with the four `levels`.
+INLINE Dots dot(Dots sums, words weights, int32_t levels) {
+    __m256i x = _mm256_set1_epi32(levels);
+    sums.low = _mm256_add_epi16(sums.low, _mm256_maddubs_epi16((__m256i)weights.lo, x));
+    __asm__("" : "+x"(sums.low)); // or the compiler regroups the additions, and runs out of registers
+    sums.high = _mm256_add_epi16(sums.high, _mm256_maddubs_epi16((__m256i)weights.hi, x));
+    __asm__("" : "+x"(sums.high));
+    return sums;
+}
+
+INLINE ints finish_dots(Dots sums) {
+    __m256i ones = _mm256_set1_epi16(1);
+    __v8si low = (__v8si)_mm256_madd_epi16(sums.low, ones), high = (__v8si)_mm256_madd_epi16(sums.high, ones);
+    return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+}

@@ -1,0 +1,18 @@
+// x86-64 with AVX-512 and VNNI. A vector takes one of its 32 registers. avx2.h says what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#include "vector.h"
+
+enum { TILE_VECTORS = 24, TASK_PANELS = 4, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 128 };
+
+typedef ints Dots;
+
+INLINE Dots start_dots(int32_t offset) { return offset; }
+INLINE words int8_weights(words stored) { return stored; }
+INLINE ints finish_dots(Dots sums) { return sums; }
+
+INLINE Dots dot(Dots sums, words weights, int32_t levels) {
+    return (Dots)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)(ints)levels);
+}

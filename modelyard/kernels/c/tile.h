@@ -1,0 +1,41 @@
+// A tile is a few rows of activations times a few panels, of 16 outputs each, with all of its sums in registers.
+// Each sum runs along the inputs in one order, whatever the tile, so a row's result never depends on its neighbours.
+#pragma once
+
+#include PROCESSOR_HEADER
+
+enum { TILE_ROWS = 6, TILE_PANELS = 4 };
+
+// How many panels fit beside so many rows.
+INLINE int panels_beside(int rows) { return TILE_VECTORS >= 4 * rows ? 4 : TILE_VECTORS >= 2 * rows ? 2 : 1; }
+
+// Runs the statement with ROWS as a constant, so that it is compiled for each height of a tile.
+#define WITH_ROWS(rows, ...)                                                                                           \
+    switch (rows) {                                                                                                    \
+        ROWS_CASE(1, __VA_ARGS__)                                                                                      \
+        ROWS_CASE(2, __VA_ARGS__)                                                                                      \
+        ROWS_CASE(3, __VA_ARGS__)                                                                                      \
+        ROWS_CASE(4, __VA_ARGS__)                                                                                      \
+        ROWS_CASE(5, __VA_ARGS__)                                                                                      \
+        ROWS_CASE(6, __VA_ARGS__)                                                                                      \
+    }
+#define ROWS_CASE(count, ...)                                                                                          \
+    case count: {                                                                                                      \
+        enum { ROWS = count };                                                                                         \
+        __VA_ARGS__;                                                                                                   \
+    } break;
+
+typedef floats Sums[TILE_ROWS][TILE_PANELS];
+
+// One input: each row's number for it, `stride` apart, times each panel's 16 weights for it.
+INLINE void add_products(int rows, int panels, Sums sums, const float *x, int64_t stride, const floats weights[]) {
+    UNROLLED (r, rows) {
+        UNROLLED (p, panels) sums[r][p] += x[r * stride] * weights[p];
+    }
+}
+
+// Where the `tile`-th of `tiles` starts among `rows`. Heights differ by one at most, since a low tile is slow.
+INLINE int64_t tile_start(int64_t rows, int64_t tiles, int64_t tile) { return rows * tile / tiles; }
+
+// It never faults, so the address may lie outside the tensor.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
