@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.harness import Reply
 
 PROBED_BYTES = 2**30  # far beyond any cache
-_STREAMS, _PREFETCH_BYTES = (1, 2, 4, 8), (0, 1024, 4096)
+_STREAMS, _PREFETCH_BYTES = (1, 3, 8, 16), (256, 1024, 4096)
 
 
 def processor() -> str:

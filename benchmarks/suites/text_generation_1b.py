@@ -22,8 +22,8 @@ HEATS = {
     ("int8", "int4"): [g.OURS["int8"], g.OURS["int4"], *ROUNDED[:3], g.OURS["int8"].control(), *ROUNDED[3:]],
 }
 ENGINES = [engine for engines in HEATS.values() for engine in engines]
-# KL means nothing for random weights. Every peer counts at its nominal precision, but for this one's figure on SmolLM2.
-DIVERGENCES = {g.CTRANSLATE2.name: 0.036}
+# KL means nothing for random weights. Peers count at their nominal precision, but this one fails int8's on SmolLM2.
+DIVERGENCES = {g.CTRANSLATE2.name: g.MOST_KL["int4"]}
 
 ONE = Workload("One stream", 1, 4, 24)  # so short a prompt is one more step that memory bounds
 WORKLOADS = (ONE, Workload("Eight streams", 8, 4, 8), Workload("Long prompt", 1, 128, 1))
