@@ -23,6 +23,16 @@ def _own_graph_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", params=["native", "portable"])
+def kernels(request):
+    """Each kind of graph."""
+    from modelyard.kernels import support
+
+    if request.param == "native" and not support().library:
+        pytest.skip(support().reason)
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """A folder that tests share, and must not change."""

@@ -28,7 +28,7 @@ class LoadOptions(Record):
 
     precision: Precision | None = None
     backend: Literal["onnx", "torch"] | None = None
-    kernels: Literal["auto", "native", "portable"] = "auto"
+    kernels: Literal["auto", "native", "portable"] | None = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
     providers: list[str | tuple[str, dict[str, Any]]] | None = Field(None, min_length=1)
     session_options: dict[str, Any] = {}

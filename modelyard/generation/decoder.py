@@ -27,7 +27,7 @@ class Claim(NamedTuple):
     slot: Slot  # its first, or None if it has not started
     context: Any
     width: int  # sequences
-    prompt_length: int  # of the start that they share
+    prompt: Sequence[int]  # the start that they share
     length: int  # of each
     pending: int  # how many of those tokens are not in the cache yet
 

@@ -44,7 +44,7 @@ class DraftModel:
         start, count = len(tokens), min(limit, self._best_length() or 1, self._positions - len(tokens))
         if count < 1 or max([*tokens, *(request.context or ())]) >= self._vocabulary_size:
             return []
-        if self._room and self._room.needed([Claim(None, request.context, 1, 0, start + count, 1)]) > self._room.budget:
+        if self._room and self._room.needed([Claim(None, request.context, 1, (), start + count, 1)]) > self._room.budget:
             return []
         self._go_back(tokens, request.context)
         while len(tokens) < start + count:

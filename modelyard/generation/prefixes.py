@@ -42,6 +42,10 @@ class Prefixes:
         """In bytes."""
         return len(self._blocks) * self._block_bytes
 
+    def peek(self, prompt: Sequence[int]) -> list[Any]:
+        """The states that `recall` would restore."""
+        return [self._blocks[key].state for key in self._known(prompt, len(prompt) - 1)]
+
     def recall(self, slot: Slot, prompt: Sequence[int]) -> int:
         """Give an empty sequence as much of its prompt as is known. Returns how many tokens that is."""
         path = list(self._known(prompt, len(prompt) - 1))  # the last token is fed for its logits

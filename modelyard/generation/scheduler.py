@@ -94,8 +94,8 @@ class Scheduler:
         """End a request that the cache could not hold even alone."""
         if self.room and (needed := self.room.needed([claim := request.claim()])) > self.room.budget:
             request.error = InputError(
-                f"At {claim.length:,} tokens, this request needs {needed / 1e6:,.1f} MB of attention cache, and there "
-                f"are {self.room.budget / 1e6:,.1f}. Raise attention_cache_mb, or ask for fewer tokens or sequences."
+                f"At {claim.length:,} tokens, this request needs {needed / 1e6:,.2f} MB, and the attention cache has "
+                f"{self.room.budget / 1e6:,.2f}. Raise attention_cache_mb, or ask for fewer tokens or sequences."
             )
             request.done = True
         return request.done

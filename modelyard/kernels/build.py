@@ -52,7 +52,7 @@ def compile_kernels(triple: str, instruction_set: str, output: Path, arguments: 
 def build_libraries(target: Platform, folder: Path, arguments: Sequence[str] = ()) -> None:
     def build(name: str) -> None:
         staged = folder / f"new-{name}{target.suffix}"  # a running process may have the old one mapped
-        compile_kernels(target.triple, name, staged, ["-shared", "-fPIC", "-s", *arguments])
+        compile_kernels(target.triple, name, staged, ["-shared", "-fPIC", *arguments])
         staged.replace(folder / f"{name}{target.suffix}")
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -51,7 +51,7 @@ class PagedDecoder:
     """
 
     prefixes: Prefixes | None = None
-    """Asked for its blocks when the pool runs out."""
+    """It holds blocks of the same pool, and gives them up when that runs out."""
 
     def __init__(self, session: Session, budget: int, encode: Encode | None = None) -> None:
         self.budget = budget
@@ -71,9 +71,12 @@ class PagedDecoder:
         held: set[int] = set()
         sources = {id(claim.context): claim.context for claim in claims if claim.context is not None}
         count = sum(_blocks_for(len(context)) for context in sources.values())
-        for slot, _, width, prompt_length, length, _ in claims:
-            whole = prompt_length // POSITIONS
-            own = slot.blocks[: min(whole, slot.length // POSITIONS)] if slot else ()
+        for slot, _, width, prompt, length, _ in claims:
+            whole = len(prompt) // POSITIONS
+            if slot:
+                own = slot.blocks[: min(whole, slot.length // POSITIONS)]
+            else:
+                own = [kept.block for kept in self.prefixes.peek(prompt)] if self.prefixes else []
             held.update(own)
             count += whole - len(own) + width * (_blocks_for(length) - whole)
         return (count + len(held)) * self.pool.block_bytes

@@ -7,6 +7,7 @@ from modelyard import build_pipeline
 from modelyard.errors import ConfigError
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.models.graph_decoder import GraphDecoder
+from modelyard.models.paged_decoder import PagedDecoder
 from modelyard.runtime.buffers import DeviceBuffer
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.encoder_checkpoints import save_t5
@@ -18,13 +19,14 @@ SYSTEM = {"role": "system", "content": CORPUS[0] + CORPUS[1]}
 @pytest.fixture
 def fed(monkeypatch):
     """How many tokens each step has computed."""
-    counts, step = [], GraphDecoder.step
+    counts = []
+    for kind in (GraphDecoder, PagedDecoder):
 
-    def counting(self, feeds):
-        counts.append(sum(len(feed.tokens) for feed in feeds))
-        return step(self, feeds)
+        def counting(self, feeds, step=kind.step):
+            counts.append(sum(len(feed.tokens) for feed in feeds))
+            return step(self, feeds)
 
-    monkeypatch.setattr(GraphDecoder, "step", counting)
+        monkeypatch.setattr(kind, "step", counting)
     return counts
 
 
@@ -44,24 +46,24 @@ def assert_same(results, expected):
 
 
 @pytest.mark.parametrize("model_type", CAUSAL)
-def test_a_conversation_is_the_same_with_and_without_reuse(tmp_path, model_type, fed):
+def test_a_conversation_is_the_same_with_and_without_reuse(tmp_path, model_type, fed, kernels):
     save_causal(tmp_path, model_type)
-    expected, without = converse(load(tmp_path, prefix_cache_mb=0)), sum(fed)
+    expected, without = converse(load(tmp_path, prefix_cache_mb=0, kernels=kernels)), sum(fed)
     fed.clear()
-    assert_same(converse(load(tmp_path)), expected)
+    assert_same(converse(load(tmp_path, kernels=kernels)), expected)
     assert sum(fed) < 0.7 * without
 
 
 def test_the_copies_that_a_gpu_would_make_give_the_same(tiny_llama, monkeypatch):
     expected = converse(load(tiny_llama, prefix_cache_mb=0))
     monkeypatch.setattr("modelyard.models.graph_decoder.allocate", DeviceBuffer)
-    assert_same(converse(load(tiny_llama)), expected)
+    assert_same(converse(load(tiny_llama, kernels="portable")), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"temperature": 1, "seed": 0, "num_return_sequences": 2}])
-def test_a_batch_shares_a_system_prompt(tiny_llama, options, fed):
+def test_a_batch_shares_a_system_prompt(tiny_llama, options, fed, kernels):
     chats = [[SYSTEM, {"role": "user", "content": text[:20]}] for text in CORPUS]
-    pipe = load(tiny_llama, max_new_tokens=20, **options)
+    pipe = load(tiny_llama, max_new_tokens=20, kernels=kernels, **options)
     expected = load(tiny_llama, max_new_tokens=20, prefix_cache_mb=0, **options)(chats)
     pipe(chats[0])
     fed.clear()
@@ -93,6 +95,9 @@ class Lists:
 
     def restore(self, slot, parts):
         slot += np.diff(np.concatenate(parts), prepend=0).tolist()
+
+    def discard(self, part):
+        pass
 
 
 @pytest.mark.parametrize("blocks", [0, 1, 3, 20])

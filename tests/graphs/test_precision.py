@@ -3,7 +3,7 @@ import pytest
 
 from modelyard.errors import DeviceError, ModelError
 from modelyard.graphs.precision import Target
-from modelyard.graphs.rounding import round_blocks
+from modelyard.graphs.portable.rounding import round_blocks
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.generation.helpers import edit_weights, kl_divergence, load, random_tokens, reference_logits, streamed
 
@@ -35,16 +35,23 @@ def test_rounding_moves_no_weight_by_more_than_a_level(bits, shape):
     np.testing.assert_array_equal(weight, original)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("target", "kernels"), [("cpu", "native"), ("cpu", "portable"), ("cuda", "portable")], indirect=["kernels"]
+)
 @pytest.mark.parametrize("precision", MOST_KL)
 @pytest.mark.parametrize(("model_type", "settings"), [("gpt2", {"n_embd": 40}), ("qwen2", {}), ("qwen3", {})])
-def test_each_precision_stays_close_on_cpu_kernels(tmp_path, monkeypatch, model_type, settings, precision, target):
-    monkeypatch.setattr("modelyard.models.graph_model.Target", lambda precision, _: Target(precision, target))
+def test_each_precision_stays_close_on_cpu_kernels(
+    tmp_path, monkeypatch, model_type, settings, precision, target, kernels
+):
+    monkeypatch.setattr(
+        "modelyard.models.graph_model.Target", lambda precision, _, kernels: Target(precision, target, kernels)
+    )
     reference = save_causal(tmp_path, model_type, **settings)
-    pipe = load(tmp_path, precision=precision)
+    pipe = load(tmp_path, precision=precision, kernels=kernels)
 
-    halves = precision == "fp16" or target == "cuda"
-    assert pipe.model.sessions["decoder"].inputs["past.0.key"].dtype == (np.float16 if halves else np.float32)
+    if kernels == "portable":
+        halves = precision == "fp16" or target == "cuda"
+        assert pipe.model.sessions["decoder"].inputs["past.0.key"].dtype == (np.float16 if halves else np.float32)
     expected = reference_logits(reference, IDS)
     assert kl_divergence(expected, pipe.model.logits(IDS)) < MOST_KL[precision]
     assert kl_divergence(expected, pipe.model.logits(IDS, step=3)) < MOST_KL[precision]
@@ -54,12 +61,18 @@ def test_each_precision_stays_close_on_cpu_kernels(tmp_path, monkeypatch, model_
 @pytest.mark.parametrize(
     ("precision", "intruder"), [("fp32", np.nan), ("fp16", np.nan), *((name, 1e4) for name in ("fp32", *MOST_KL))]
 )
-def test_one_rows_data_never_reaches_another(tmp_path, precision, intruder):
+def test_one_rows_data_never_reaches_another(tmp_path, precision, intruder, kernels):
     """The neighbours are equally long, so the same kernels run and the scores must agree to the bit."""
     save_causal(tmp_path)
     edit_weights(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][6].fill(intruder))
     pipe = load(
-        tmp_path, precision=precision, max_new_tokens=1, num_return_sequences=1, on_error="return", prefix_cache_mb=0
+        tmp_path,
+        precision=precision,
+        max_new_tokens=1,
+        num_return_sequences=1,
+        on_error="return",
+        prefix_cache_mb=0,
+        kernels=kernels,
     )
 
     def run(neighbour):
@@ -72,12 +85,22 @@ def test_one_rows_data_never_reaches_another(tmp_path, precision, intruder):
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_overflow_in_fp16_is_an_error_and_not_text(tmp_path):
+def test_overflow_in_fp16_is_an_error_and_not_text(tmp_path, kernels):
     save_causal(tmp_path)
     edit_weights(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].fill(1e6))
     assert np.isfinite(load(tmp_path).model.logits(IDS)).all()
     with pytest.raises(ModelError, match="not finite"):
-        load(tmp_path, precision="fp16")("Hi", max_new_tokens=2)
+        load(tmp_path, precision="fp16", kernels=kernels)("Hi", max_new_tokens=2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_one_damaged_weight_is_an_error_and_not_text(tmp_path, precision, name, kernels):
+    save_causal(tmp_path)
+    edit_weights(tmp_path, lambda tensors: tensors[name].put(-5, np.nan))
+    with pytest.raises(ModelError, match="not finite"):
+        load(tmp_path, precision=precision, kernels=kernels)("Hi", max_new_tokens=1)
 
 
 @pytest.mark.gpu

@@ -1,12 +1,13 @@
 """8-bit products with a scale for each row."""
 
 import numpy as np
+import onnx
 import pytest
 
 from modelyard import build_pipeline
 from modelyard.config import LoadOptions
 from modelyard.graphs.files import new_graph
-from modelyard.graphs.products import RowProducts
+from modelyard.graphs.portable.products import RowProducts
 from modelyard.runtime.devices import Device
 from modelyard.runtime.session import Session
 from tests.checkpoints import CORPUS, save_causal
@@ -55,16 +56,16 @@ def test_a_row_of_zeros_gives_the_bias_and_no_rows_give_none(tmp_path):
     assert run(np.zeros((0, 32), np.float32)).shape == (0, 3)
 
 
-@pytest.mark.parametrize(("small", "graphs"), [(True, {"decoder", "prompt"}), (False, {"decoder"})])
-def test_only_a_small_model_has_its_weights_twice_and_an_export_keeps_them(tmp_path, monkeypatch, small, graphs):
+@pytest.mark.parametrize(("small", "op"), [(True, "MatMulNBits"), (False, "MatMulIntegerToFloat")])
+def test_a_portable_model_has_its_weights_once_and_an_export_keeps_them(tmp_path, monkeypatch, small, op):
     monkeypatch.setattr("modelyard.models.causal.SMALL_CHECKPOINT", 10**9 * small)
     reference, ids = save_causal(tmp_path / "source"), random_tokens(64)
-    pipe = load(tmp_path / "source", precision="int8", max_new_tokens=8)
+    pipe = load(tmp_path / "source", precision="int8", max_new_tokens=8, kernels="portable")
     assert kl_divergence(reference_logits(reference, ids), pipe.model.logits(ids, step=1)) < 3e-3
     pipe.export(tmp_path / "export", external_data=False)
-    again = build_pipeline(model=tmp_path / "export", threads=1)
-    assert set(pipe.model.sessions) == set(again.model.sessions) == graphs
-    assert again(CORPUS[0]) == pipe(CORPUS[0])
+    [graph] = (tmp_path / "export").glob("*.onnx*")
+    assert op in {node.op_type for node in onnx.load(graph).graph.node}
+    assert build_pipeline(model=tmp_path / "export", threads=1)(CORPUS[0]) == pipe(CORPUS[0])
 
 
 @pytest.mark.real

@@ -29,9 +29,9 @@ from tests.generation.helpers import edit_json, edit_weights
     ],
     ids=str,
 )
-def test_encodes_as_transformers_does(tmp_path, settings):
+def test_encodes_as_transformers_does(tmp_path, settings, kernels):
     reference = save_bert(tmp_path, **settings)
-    assert_same_states(load(FEATURES, tmp_path), reference)
+    assert_same_states(load(FEATURES, tmp_path, kernels=kernels), reference)
 
 
 def test_norms_may_have_tensorflows_names(tmp_path):

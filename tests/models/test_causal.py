@@ -78,9 +78,9 @@ def assert_same_logits(pipe, reference):
 
 
 @pytest.mark.parametrize(("model_type", "settings"), VARIANTS.values(), ids=VARIANTS)
-def test_answers_as_transformers_does(tmp_path, model_type, settings):
+def test_answers_as_transformers_does(tmp_path, model_type, settings, kernels):
     reference = save_causal(tmp_path, model_type, **settings)
-    pipe = load(tmp_path, max_new_tokens=12)
+    pipe = load(tmp_path, max_new_tokens=12, kernels=kernels)
     assert_same_logits(pipe, reference)
 
     alone = [pipe(prompt) for prompt in PROMPTS]

@@ -13,7 +13,7 @@ from tests.encoder_checkpoints import TEXT2TEXT, TEXTS, V1_1, load, random_rows,
 def pipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
     save_t5(folder, **V1_1)
-    return load(TEXT2TEXT, folder)
+    return load(TEXT2TEXT, folder, kernels="portable")
 
 
 def submit(engine, source, options):

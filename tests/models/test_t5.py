@@ -49,10 +49,10 @@ def mean_kl(pipe, reference):
 
 
 @pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
-def test_answers_as_transformers_does(tmp_path, settings):
+def test_answers_as_transformers_does(tmp_path, settings, kernels):
     reference = save_t5(tmp_path, **settings)
-    assert_same_states(load(FEATURES, tmp_path), reference)
-    pipe = load(TEXT2TEXT, tmp_path)
+    assert_same_states(load(FEATURES, tmp_path, kernels=kernels), reference)
+    pipe = load(TEXT2TEXT, tmp_path, kernels=kernels)
     assert_same_logits(pipe, reference)
     for options in ({"max_new_tokens": 8}, {"max_new_tokens": 8, "num_beams": 4}):
         # transformers sizes its cache by the encoder's depth, and fails on a deeper decoder.
@@ -121,18 +121,18 @@ def test_a_setting_that_the_graph_would_not_honour_is_refused(tmp_path, settings
 
 
 @pytest.mark.parametrize(("precision", "most_kl"), [("fp16", 1e-4), ("int8", 1e-3), ("int4", 0.1)])
-def test_a_lower_precision_stays_close(tmp_path, precision, most_kl):
+def test_a_lower_precision_stays_close(tmp_path, precision, most_kl, kernels):
     reference = save_t5(tmp_path, **V1_1)
-    pipe = load(TEXT2TEXT, tmp_path, precision=precision)
+    pipe = load(TEXT2TEXT, tmp_path, precision=precision, kernels=kernels)
     assert 1e-9 < abs(mean_kl(pipe, reference)) < most_kl
     assert pipe(TEXTS[0], max_new_tokens=3, num_beams=2)["usage"]["completion_tokens"] == 3
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
-def test_one_rows_data_does_not_set_anothers_scale(tmp_path, precision):
+def test_one_rows_data_does_not_set_anothers_scale(tmp_path, precision, kernels):
     save_t5(tmp_path, **V1_1)
     edit_weights(tmp_path, lambda tensors: tensors["shared.weight"][255, :1].fill(1000))
-    model, row = load(TEXT2TEXT, tmp_path, precision=precision).model, [0, 5, 6]
+    model, row = load(TEXT2TEXT, tmp_path, precision=precision, kernels=kernels).model, [0, 5, 6]
     quiet, loud = (model.batch_logits([row, other], [row, other])[0] for other in ([7] * 20, [255] * 20))
     assert_close(quiet, loud, 0)
 

@@ -36,9 +36,10 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pipes(saved):
+def pipes(saved, kernels):
     built = {
-        name: build_pipeline(TASK, folder, device="cpu", threads=1, **PLAIN) for name, (folder, _) in saved.items()
+        name: build_pipeline(TASK, folder, device="cpu", threads=1, kernels=kernels, **PLAIN)
+        for name, (folder, _) in saved.items()
     }
     yield built
     for pipe in built.values():

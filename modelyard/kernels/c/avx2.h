@@ -6,11 +6,11 @@
 #include "vector.h"
 
 enum {
-    TILE_VECTORS = 6, // sums that a tile keeps in registers
-    TASK_PANELS = 2,  // panels that a thread takes at a time
-    INT8_SPAN = 1,    // blocks of activations that share a scale, against 8-bit weights
-    NARROW_SUMS = 1,  // whether `dot` adds in 16 bits, in two halves of each lane
-    INT8_ZERO = 128,  // what `int8_weights` makes of a weight of zero
+    VECTORS = 8,     // that the registers hold
+    TASK_PANELS = 2, // panels that a thread takes at a time
+    INT8_SPAN = 1,   // blocks of activations that share a scale, against 8-bit weights
+    NARROW_SUMS = 1, // whether `dot` adds in 16 bits, in two halves of each lane
+    INT8_ZERO = 128, // what `int8_weights` makes of a weight of zero
 };
 
 typedef struct {

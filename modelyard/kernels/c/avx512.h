@@ -5,7 +5,7 @@
 
 #include "vector.h"
 
-enum { TILE_VECTORS = 24, TASK_PANELS = 4, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 128 };
+enum { VECTORS = 32, TASK_PANELS = 4, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 128 };
 
 typedef ints Dots;
 

@@ -5,7 +5,7 @@
 
 #include "vector.h"
 
-enum { TILE_VECTORS = 6, TASK_PANELS = 2, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 0 };
+enum { VECTORS = 8, TASK_PANELS = 2, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 0 };
 
 typedef union {
     ints whole;

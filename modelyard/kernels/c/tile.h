@@ -6,8 +6,8 @@
 
 enum { TILE_ROWS = 6, TILE_PANELS = 4 };
 
-// How many panels fit beside so many rows.
-INLINE int panels_beside(int rows) { return TILE_VECTORS >= 4 * rows ? 4 : TILE_VECTORS >= 2 * rows ? 2 : 1; }
+// How many panels fit beside so many rows. Each takes a vector for its weights, and one for each row's sums.
+INLINE int panels_beside(int rows) { return 4 * (rows + 1) < VECTORS ? 4 : 2 * (rows + 1) < VECTORS ? 2 : 1; }
 
 // Runs the statement with ROWS as a constant, so that it is compiled for each height of a tile.
 #define WITH_ROWS(rows, ...)                                                                                           \
