@@ -9,7 +9,7 @@ from modelyard.generation.decoder import STEP_TOKENS, Claim, Decoder, Feed, Logi
 from modelyard.generation.request import Request
 
 _LONGEST = 7
-_CHECKING = 0.2  # what one more token adds to a step of the main model, as a share of that step
+_CHECKING = 0.1  # what one more token adds to a step of the main model, as a share of that step
 _MEMORY = 0.9  # how much of the record of hits and misses outlasts a draft
 _FIRST_REST, _LONGEST_REST = 16, 1024  # steps without a draft, before the next trial of one token
 
@@ -44,7 +44,10 @@ class DraftModel:
         start, count = len(tokens), min(limit, self._best_length() or 1, self._positions - len(tokens))
         if count < 1 or max([*tokens, *(request.context or ())]) >= self._vocabulary_size:
             return []
-        if self._room and self._room.needed([Claim(None, request.context, 1, (), start + count, 1)]) > self._room.budget:
+        if (
+            self._room
+            and self._room.needed([Claim(None, request.context, 1, (), start + count, 1)]) > self._room.budget
+        ):
             return []
         self._go_back(tokens, request.context)
         while len(tokens) < start + count:

@@ -194,8 +194,7 @@ class Builder:
         arrays = [self.weight(f"{name}.{old.get(parameter, parameter)}") for parameter in parameters]
         if arrays[0].shape != (x.width,):
             raise self._mismatch(name, arrays[0], f"{x.width} features")
-        scales = [self._graph.constant(array.astype(x.dtype), self._name(name)) for array in arrays]
-        return self._operators.norm(x, scales, self._name(name), epsilon)
+        return self._operators.norm(x, arrays, self._name(name), epsilon)
 
     def _check_widths(self, values: Sequence[Value], widths: Sequence[int]) -> None:
         for value, width in zip(values, widths, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.fusion import fuse
+from modelyard.graphs.native.steps import join_steps
 
 MAX_SINGLE_FILE = 2**31 - 1  # protobuf's limit
 
@@ -24,7 +25,8 @@ def new_graph(folder: Path, name: str) -> Iterator[Graph]:
     with (folder / data_name).open("wb") as data:
         graph = Graph(data)
         yield graph
-    fuse(graph)
+        fuse(graph)
+        join_steps(graph)
     write_graph(graph, folder / graph_name, data_name)
 
 

@@ -16,8 +16,8 @@ SOURCES = Path(__file__).with_name("c")
 LIBRARIES = Path(__file__).with_name("lib")
 
 CPUS = {
-    "avx512": "x86_64_v4+avx512vnni-prefer_256_bit",
-    "avx2": "x86_64_v3",
+    "avx512": "x86_64_v4+avx512vnni+prfchw-prefer_256_bit",
+    "avx2": "x86_64_v3+prfchw",
     "neon": "generic+dotprod",
 }
 _FLAGS = ("-std=gnu23", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi")
@@ -52,7 +52,7 @@ def compile_kernels(triple: str, instruction_set: str, output: Path, arguments: 
 def build_libraries(target: Platform, folder: Path, arguments: Sequence[str] = ()) -> None:
     def build(name: str) -> None:
         staged = folder / f"new-{name}{target.suffix}"  # a running process may have the old one mapped
-        compile_kernels(target.triple, name, staged, ["-shared", "-fPIC", *arguments])
+        compile_kernels(target.triple, name, staged, ["-shared", "-fPIC", "-s", *arguments])
         staged.replace(folder / f"{name}{target.suffix}")
 
     folder.mkdir(parents=True, exist_ok=True)

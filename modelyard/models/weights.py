@@ -93,7 +93,7 @@ def _safetensors(path: Path) -> Readers:
     from safetensors import SafetensorError, safe_open
 
     try:
-        file: Any = safe_open(path, framework="numpy")
+        file: Any = safe_open(path, framework="numpy", backend="pread")  # mapped, all of it would stay resident
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is damaged or incomplete ({error}). Download or save it again.") from error
     return {name: functools.partial(file.get_tensor, name) for name in file.offset_keys()}

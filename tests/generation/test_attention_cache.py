@@ -21,6 +21,7 @@ from tests.generation.helpers import load, random_tokens
 native = pytest.mark.skipif(not support().library, reason=support().reason)
 
 BLOCK_MB = 2 * 2 * 2 * 16 * 4 * 16 / 1e6  # of the tiny Llama
+LONG = {"max_new_tokens": 140, "prompt_lookup_num_tokens": 0}  # several of these start together, and outgrow the cache
 SEARCHES = [
     {},
     {},
@@ -90,6 +91,9 @@ def test_any_traffic_in_a_small_cache_gets_its_lone_answers(
     megabytes = alone.engine._decoder.needed([largest]) / 1e6
     model = load_task(task, folder, kernels=kernels, attention_cache_mb=megabytes).model
     random, sizes, asked = np.random.default_rng(seed), watch(monkeypatch, model), {}
+    asked |= {
+        submit(model, *first, **LONG): (first, LONG) for first in [([0], [9] * 9) if with_source else ([9], None)] * 6
+    }
     for _ in range(24):
         tokens = random_tokens(int(random.choice([0, 0, 35])), 0) + random_tokens(
             random.integers(1, 20), random.integers(99)

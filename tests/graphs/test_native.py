@@ -17,33 +17,48 @@ from modelyard.models import CausalModel, EncoderModel, Settings
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.encoder_checkpoints import FEATURES, TEXT2TEXT, V1_1, random_rows, save_bert, save_t5, write_json
 from tests.encoder_checkpoints import load as load_task
-from tests.generation.helpers import edit_weights, load, random_tokens
+from tests.generation.helpers import edit_weights, kl_divergence, load, random_tokens, reference_logits
 
 pytestmark = pytest.mark.skipif(not support().library, reason=support().reason)
 
 PRECISIONS = ["fp32", "fp16", "int8", "int4"]
+PRODUCT, ATTENTION = 0, 2  # in a table of steps
 
 
-def nodes_of(model, name="decoder"):
-    return onnx.load(model._graph_folder / f"{name}.onnx", load_external_data=False).graph.node
+def steps_of(model):
+    """The rows of every Steps node's table, and how many nodes there are in all."""
+    graph = onnx.load(model._graph_folder / "decoder.onnx").graph
+    tables = [onnx.numpy_helper.to_array(each) for each in graph.initializer if each.name.startswith("steps")]
+    return np.vstack(tables), len(graph.node)
 
 
 def formats_of(model):
-    products = [node for node in nodes_of(model) if node.op_type == "Linear"]
-    return [Format(onnx.helper.get_node_attr_value(node, "format")) for node in products]
+    return [Format(row[10]) for row in steps_of(model)[0] if row[0] == PRODUCT]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "qwen2"])
 def test_a_layer_is_four_products_and_attention(tmp_path, model_type, precision):
-    counts = []
+    found = []
     for layers in (1, 2):
         key = "n_layer" if model_type == "gpt2" else "num_hidden_layers"
         save_causal(tmp_path / str(layers), model_type, **{key: layers})
-        counts.append(
-            Counter(node.op_type for node in nodes_of(load(tmp_path / str(layers), precision=precision).model))
-        )
-    assert counts[1] - counts[0] == {"Linear": 4, "Attention": 1}
+        found.append(steps_of(load(tmp_path / str(layers), precision=precision).model))
+    (few, nodes), (more, more_nodes) = found
+    assert Counter(more[:, 0]) - Counter(few[:, 0]) == {PRODUCT: 4, ATTENTION: 1}
+    assert more_nodes == nodes
+
+
+def test_int4_keeps_eight_bits_where_a_few_inputs_dwarf_the_rest(tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"][3] *= 30
+        tensors["model.layers.1.mlp.down_proj.weight"][:, 3] /= 30
+
+    reference, ids = save_causal(tmp_path), random_tokens(64)
+    edit_weights(tmp_path, enlarge)
+    model = load(tmp_path, precision="int4").model
+    assert [format.name[3] for format in formats_of(model)] == list("844484488")
+    assert kl_divergence(reference_logits(reference, ids), model.logits(ids)) < 0.1
 
 
 @pytest.mark.parametrize(("dtype", "format"), [(ml_dtypes.bfloat16, Format.BF16), (np.float16, Format.FP16)])

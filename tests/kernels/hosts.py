@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from modelyard import kernels
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
+from modelyard.graphs.native.steps import step_row
 from modelyard.kernels.build import HERE, SOURCES, compile_kernels
 from modelyard.runtime.devices import CPU
 from modelyard.runtime.session import Session
@@ -30,7 +31,19 @@ PROGRAMS = {
 HOSTS = ["avx512", "avx2", "neon", *PROGRAMS]
 
 
-class Runtime:
+class Host:
+    def __call__(self, op, inputs, **settings):
+        """One operator, as a Steps node of its own."""
+        given = [array for array in inputs if array is not None]
+        slots = iter(range(1, len(given) + 1))
+        row = step_row(f"modelyard:{op}", 0, [-1 if array is None else next(slots) for array in inputs], settings)
+        return self.steps(row[None], *given)
+
+    def close(self):
+        pass
+
+
+class Runtime(Host):
     def __init__(self, name):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv(kernels.VARIABLE, name)
@@ -41,23 +54,19 @@ class Runtime:
         if not self.library:
             pytest.skip("there are no kernels for this platform")
 
-    def __call__(self, op, inputs, **attributes):
-        feeds = {f"input{place}": array for place, array in enumerate(inputs) if array is not None}
-        names = [f"input{place}" * (array is not None) for place, array in enumerate(inputs)]
+    def steps(self, *inputs):
+        feeds = {f"input{place}": array for place, array in enumerate(inputs)}
         ports = [
             helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), None) for k, v in feeds.items()
         ]
-        node = helper.make_node(op, names, ["y"], domain="modelyard", **attributes)
-        graph = helper.make_graph([node], op, ports, [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)])
+        node = helper.make_node("Steps", feeds, ["y"], domain="modelyard")
+        graph = helper.make_graph([node], "steps", ports, [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)])
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid("modelyard", 1)]
         model = helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
         return Session(model, CPU, LoadOptions(threads=2), [str(self.library)]).run(feeds)[0]
 
-    def close(self):
-        pass
 
-
-class Program:
+class Program(Host):
     def __init__(self, name, folder):
         triple, instruction_set, flags, runner = PROGRAMS[name]
         needed = runner[0] if runner else "gcc"
@@ -70,15 +79,14 @@ class Program:
             sanitized = ["-O0", "-Xclang", "-fsanitize=address", "-fsanitize=undefined", "-fsanitize-trap=undefined"]
             compile_kernels(triple, instruction_set, folder / "host.o", [*sources, *sanitized, "-r", "-fPIC"])
             subprocess.run(["gcc", "-fsanitize=address", folder / "host.o", "-o", program, "-lm"], check=True)
+            assert b"__asan_report_load" in (folder / "host.o").read_bytes()
         self.process = subprocess.Popen([*runner, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def __call__(self, op, inputs, **attributes):
-        node = b"".join(struct.pack("16sqd", key.encode(), int(value), value) for key, value in attributes.items())
-        message = struct.pack("16sq512sq", op.encode(), len(attributes), node, len(inputs))
+    def steps(self, *inputs):
+        message = struct.pack("q", len(inputs))
         for array in inputs:
-            given = np.zeros(0) if array is None else array
-            sizes = [*given.shape, *[0] * 16][:16]
-            message += TENSOR.pack(array is not None, given.ndim, *sizes, given.nbytes) + given.tobytes()
+            element, sizes = helper.np_dtype_to_tensor_dtype(array.dtype), [*array.shape, *[0] * 16][:16]
+            message += TENSOR.pack(element, array.ndim, *sizes, array.nbytes) + array.tobytes()
         self.process.stdin.write(message)
         self.process.stdin.flush()
 
@@ -87,7 +95,7 @@ class Program:
         shape, result = self._receive()
         for array in inputs:
             _, data = self._receive()
-            if array is not None and data != array.tobytes():
+            if data != array.tobytes():
                 array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
         if problem.rstrip(b"\0"):
             raise ModelError(problem.rstrip(b"\0").decode())

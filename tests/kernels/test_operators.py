@@ -9,8 +9,9 @@ import pytest
 from modelyard.errors import ModelError
 from modelyard.graphs.hadamard import hadamard
 from modelyard.graphs.native.blocks import layer_bytes, write_layers
-from modelyard.graphs.native.operators import Kind
+from modelyard.graphs.native.operators import LINEAR, NORM, Kind
 from modelyard.graphs.native.packing import Format, pack
+from modelyard.graphs.native.steps import step_row
 from tests.kernels import references
 from tests.kernels.hosts import HOSTS, PROGRAMS, Program, Runtime
 
@@ -97,12 +98,14 @@ def test_what_is_fused_into_a_product(run, activation):
             floats(random, rows, width),
         )
         packed = [pack(weight, bias, Format.FP32) for weight, bias in zip(weights, biases, strict=True)]
-        gated, added, normed, shifted = random.random(4) < 0.5
+        gated, added, normed, shifted, scaled = random.random(5) < 0.5
+        factors = floats(random, depth) if scaled else None
         gain, shift = gain if normed else None, shift if normed and shifted else None
-        inputs = [x, packed[0], packed[1] if gated else None, gain, shift, residual if added else None]
+        inputs = [x, packed[0], packed[1] if gated else None, gain, shift, residual if added else None, factors]
         found = run("Linear", inputs, features=width, activation=activation, alpha=1.5, epsilon=0.1)
 
-        first, second = (references.norm(x, gain, shift, 0.1) if normed else x) @ weights.mT + biases[:, None]
+        x = (references.norm(x, gain, shift, 0.1) if normed else x) * (factors if scaled else 1)
+        first, second = x @ weights.mT + biases[:, None]
         expected = references.ACTIVATIONS[activation](first) * (second if gated else 1) + residual * added
         np.testing.assert_allclose(found, expected, atol=3e-6 * np.abs(expected).max())
 
@@ -181,7 +184,7 @@ class Layer:
     def check(self, found, q, k, v):
         causal = self.attributes["kind"] == Kind.CAUSAL
         expected = references.attention(q, k, v, *self.tables, self.bias, causal=causal, **self.scoring)
-        np.testing.assert_allclose(found, expected, atol=5e-3 if self.dtype == np.float16 else 1e-5)
+        np.testing.assert_allclose(found, expected, atol=1e-2 if self.dtype == np.float16 else 1e-5)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -243,7 +246,7 @@ def sound_calls(seed):
 
 def damaged(random, array):
     wrong = [None, array[:-1], array[..., :-1], array[:0], array[..., :0], np.concatenate([array, array], -1)]
-    wrong += [array.flat[0].reshape(()), array.reshape(*[1] * 8, -1)]
+    wrong += [array.flat[0].reshape(()), array.reshape(*[1] * 8, -1), array.astype(np.int8)]
     for value in (-1, -(2**31), 2**31 - 1, 1000) * (array.dtype == np.int32):
         wrong.append(array.copy())
         wrong[-1].flat[random.integers(min(array.size, 3))] = value
@@ -260,7 +263,7 @@ def test_a_damaged_node_gives_an_error_or_a_result_and_never_a_crash(run, seed):
         for _ in range(30):
             new_inputs, new_attributes = list(inputs), dict(attributes)
             if numbers and random.random() < 0.4:
-                new_attributes[random.choice(numbers)] = int(random.choice([-(2**63), -1, 3000, 2**31, 2**63 - 1]))
+                new_attributes[random.choice(numbers)] = int(random.choice([-(2**31), -1, 3000, 2**24, 2**31 - 1]))
             else:
                 place = random.choice([place for place, array in enumerate(inputs) if array is not None])
                 new_inputs[place] = damaged(random, inputs[place])
@@ -289,3 +292,45 @@ def test_a_wrong_index_is_named_and_nothing_is_written(run, row, message):
     with pytest.raises(ModelError, match=message):
         run("Attention", inputs, heads=1, kv_heads=1, size=4)
     assert not cache.any()
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+def test_integer_attention_passes_on_what_is_not_finite(run, spoiled):
+    qkv = floats(np.random.default_rng(0), 3, 20, 8)
+    qkv[spoiled, 7, 3] = np.nan
+    found = run(
+        "Attention", [*qkv, np.array([[20]], np.int32)], kind=Kind.FULL, heads=1, kv_heads=1, size=8, half=1, scale=1
+    )
+    assert np.isnan(found[7, 3])
+
+
+def test_integer_attention_does_not_overflow_on_equal_tokens(run):
+    x = np.full((600, 256), 3, np.float32)
+    shape = {"kind": Kind.FULL, "heads": 1, "kv_heads": 1, "size": 256, "half": 1, "scale": 1}
+    np.testing.assert_allclose(run("Attention", [x, x, x, np.array([[600]], np.int32)], **shape), x, rtol=1e-4)
+
+
+def test_steps_hand_their_results_on_and_a_damaged_table_is_refused(run):
+    random = np.random.default_rng(0)
+    x, gain, weight = floats(random, 50, 40), floats(random, 40), floats(random, 40, 40) / 6
+    inputs = x, gain, pack(weight, None, Format.FP32)  # in slots 1 to 3
+    table = np.stack(
+        [
+            step_row(NORM, -1, [1, 2], {}),
+            step_row(LINEAR, -1, [4, 3], {"features": 40}),
+            step_row(LINEAR, 0, [5, 3, -1, -1, -1, 4], {"features": 40}),
+        ]
+    )
+    normed = references.norm(x, gain, None, 0)
+    np.testing.assert_allclose(run.steps(table, *inputs), normed @ weight.T @ weight.T + normed, atol=1e-5)
+
+    for row, column in np.ndindex(3, 10):
+        for value in (-2, 6, 2**31 - 1):
+            wrong = table.copy()
+            wrong[row, column] = value
+            if (column, value) != (1, -2) or row == 2:  # any negative number means no output
+                with pytest.raises(ModelError, match="at step"):
+                    run.steps(wrong, *inputs)
+    for wrong in (table[:, 1:].copy(), table[:2], table[[2, 1, 0]], table[[0, 1, 2, 2]], table.astype(np.float32)):
+        with pytest.raises(ModelError, match="at step"):
+            run.steps(wrong, *inputs)

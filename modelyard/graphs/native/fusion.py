@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 
 from modelyard.graphs.graph import Graph, Node, Value
+from modelyard.graphs.native.input_sizes import ACTIVATIONS
 from modelyard.graphs.native.operators import LINEAR, NORM
 
 _X, _WEIGHTS, _GATED, _GAIN, _SHIFT, _RESIDUAL = range(6)  # Linear's inputs
-_ACTIVATIONS = {"Relu": 1, "com.microsoft:Gelu": 2, "com.microsoft:FastGelu": 3, "com.microsoft:QuickGelu": 4}
+_LONGEST_BRANCH = 12  # nodes between the two ends of a residual connection
 _QUICK_GELU_ALPHA = 1.702  # where a node gives none
 
 
@@ -28,7 +29,6 @@ class _Readers:
     def __init__(self, graph: Graph) -> None:
         self._counts = Counter(value.name for node in graph.nodes for value in node.inputs if value)
         self._counts.update(value.name for value, _ in graph.outputs)
-        self.activations = {node.inputs[0] for node in graph.nodes if node.op in (LINEAR, NORM)}
 
     def private(self, value: Value | None, op: str) -> Node | None:
         """The node that makes `value`, if it is an `op` and only one node reads the value."""
@@ -46,10 +46,10 @@ def _become(node: Node, linear: Node) -> None:
 
 
 def _activation(node: Node, readers: _Readers) -> None:
-    if node.op in _ACTIVATIONS and len(node.inputs) == 1:
+    if node.op in ACTIVATIONS and len(node.inputs) == 1:
         linear = readers.private(node.inputs[0], LINEAR)
         if linear and "activation" not in linear.attributes:
-            added = {"activation": _ACTIVATIONS[node.op], "alpha": node.attributes.get("alpha", _QUICK_GELU_ALPHA)}
+            added = {"activation": ACTIVATIONS[node.op], "alpha": node.attributes.get("alpha", _QUICK_GELU_ALPHA)}
             _become(node, linear)
             node.attributes |= added
 
@@ -57,7 +57,12 @@ def _activation(node: Node, readers: _Readers) -> None:
 def _gate(node: Node, readers: _Readers) -> None:
     for first, second in _both_orders(node, "Mul"):
         gate, up = readers.private(first, LINEAR), readers.private(second, LINEAR)
-        if not gate or not up or gate.inputs[_X] is not up.inputs[_X] or gate.inputs[_GATED] or up.inputs[_GATED]:
+        if (
+            not gate
+            or not up
+            or gate.inputs[_X] is not up.inputs[_X]
+            or any([*gate.inputs[_GATED:], *up.inputs[_GATED:]])
+        ):
             continue
         if up.attributes == {key: gate.attributes[key] for key in ("format", "features")}:  # alike, and not activated
             _become(node, gate)
@@ -68,8 +73,7 @@ def _gate(node: Node, readers: _Readers) -> None:
 def _residual(node: Node, readers: _Readers) -> None:
     for first, second in _both_orders(node, "Add"):
         linear = readers.private(first, LINEAR)
-        # What a product or a norm reads has a row for each token. Anything else may count on broadcasting.
-        if linear and not linear.inputs[_RESIDUAL] and second in readers.activations and second and second.producer:
+        if linear and not linear.inputs[_RESIDUAL] and _same_rows(linear.inputs[_X], second):
             _become(node, linear)
             node.inputs[_RESIDUAL] = second
             return
@@ -79,6 +83,15 @@ def _norm(node: Node, readers: _Readers) -> None:
     if node.op == LINEAR and (norm := readers.private(node.inputs[_X], NORM)):
         node.inputs[_X], node.inputs[_GAIN], node.inputs[_SHIFT] = norm.inputs
         node.attributes |= norm.attributes
+
+
+def _same_rows(value: Value | None, earlier: Value | None) -> bool:
+    """Whether `value` comes from `earlier`, and so has its rows. A sum of others may count on broadcasting."""
+    for _ in range(_LONGEST_BRANCH):
+        if value is earlier or not (value and value.producer):
+            break
+        value = value.producer.inputs[0]
+    return value is earlier
 
 
 def _both_orders(node: Node, op: str) -> list[list[Value | None]]:

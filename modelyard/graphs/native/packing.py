@@ -37,7 +37,7 @@ def exact_format(weight: Array) -> Format:
 
     def survives(dtype: type) -> bool:
         with np.errstate(over="ignore"):
-            return weight.dtype == dtype or all((part.astype(dtype) == part).all() for _, part in _parts(weight))
+            return weight.dtype == dtype or all((part.astype(dtype) == part).all() for _, part in parts_of(weight))
 
     return next((format for format in (Format.BF16, Format.FP16) if survives(_FLOATS[format])), Format.FP32)
 
@@ -48,7 +48,7 @@ def pack(weight: Array, bias: Array | None, format: Format, shift: Array | None 
     biases = np.zeros(count * PANEL, np.float32)
     biases[: len(weight)] = 0 if bias is None else bias
     packed = None
-    for start, part in _parts(weight):
+    for start, part in parts_of(weight):
         part = np.pad(part if shift is None else part * shift, [(0, -len(part) % PANEL), (0, -part.shape[1] % BLOCK)])
         scales, blocks = _encode(part, format)
         heads = biases[start : start + len(part)], scales
@@ -59,7 +59,8 @@ def pack(weight: Array, bias: Array | None, format: Format, shift: Array | None 
     return packed
 
 
-def _parts(weight: Array) -> Iterator[tuple[int, Array]]:
+def parts_of(weight: Array) -> Iterator[tuple[int, Array]]:
+    """Some whole panels at a time, with the first one's row."""
     rows = max(1, _PART // (PANEL * weight.shape[1])) * PANEL
     return ((start, weight[start : start + rows]) for start in range(0, len(weight), rows))
 

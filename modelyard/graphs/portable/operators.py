@@ -31,7 +31,8 @@ class PortableOperators:
             return self._row_product(x, weight, offset, name)
         return block_product(x, weight, offset, name, bits)
 
-    def norm(self, x: Value, scales: Sequence[Value], name: str, epsilon: float) -> Value:
+    def norm(self, x: Value, arrays: Sequence[Array], name: str, epsilon: float) -> Value:
+        scales = [self._graph.constant(array.astype(x.dtype), name) for array in arrays]
         op, addition = "LayerNormalization" if len(scales) > 1 else "SimplifiedLayerNormalization", x.producer
         # On a CPU, SkipLayerNormalization takes four times as long as the two nodes that it would replace.
         slower = op == "LayerNormalization" and self._target.device == "cpu"

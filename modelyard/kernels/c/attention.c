@@ -6,51 +6,24 @@
 #include "attention.h"
 #include "operator.h"
 
-enum { STORED_TOKENS = 4 * POSITIONS };
-
-INLINE void store_token(const Job *job, bool half, const Sequence *sequence, int64_t token, int64_t head) {
-    const int64_t size = job->s.size, position = position_of(sequence, token), place = position % POSITIONS;
-    const int64_t packed = sequence->first_token + token, bytes = element_bytes(half);
-    char *keys = keys_of(job, sequence, position / POSITIONS, head), *values = keys + values_offset(job);
-    float key[LARGEST_HEAD];
-    rotate(job, job->keys.data + packed * job->keys.stride + head * size, position, key);
-    for (int64_t i = 0; i < size; i += LANES) {
-        floats wide[2] = {load(key + i),
-                          load_first(job->values.data + packed * job->values.stride + head * size + i, size - i)};
-        halves narrow[2] = {CONVERT(wide[0], halves), CONVERT(wide[1], halves)};
-        const char *both = half ? (char *)narrow : (char *)wide;
-        UNROLLED (lane, LANES) memcpy(keys + ((i + lane) * POSITIONS + place) * bytes, both + lane * bytes, bytes);
-        memcpy(values + (i * POSITIONS + place * LANES) * bytes, both + LANES * bytes, LANES * bytes);
-    }
-}
-
-static void store_part(void *pointer, size_t task) {
-    const Job *job = pointer;
-    const Part part = job->parts[task % job->part_count];
-    for (int64_t token = part.first; token < part.first + part.count; token++) {
-        if (job->s.half)
-            store_token(job, true, part.sequence, token, task / job->part_count);
-        else
-            store_token(job, false, part.sequence, token, task / job->part_count);
-    }
-}
-
-// Run a task for each key head and each part of each sequence. A token has `items`, and a part takes up to `limit`.
+// Run a task for each part of each key head of each sequence. A token has `items`, and a part takes up to `limit`.
 static bool run_in_parts(Call *call, void (*task)(void *, size_t), Job job, const Sequence *sequences, int64_t count,
                          int64_t items, int64_t limit, double work) {
-    for (int64_t i = 0; i < count; i++) job.part_count += parts_of(sequences[i].tokens * items, limit);
-    Part *part = scratch(call, job.part_count * sizeof(Part));
+    int64_t parts = 0;
+    for (int64_t i = 0; i < count; i++) parts += job.s.kv_heads * parts_of(sequences[i].tokens * items, limit);
+    Part *part = scratch(call, parts * sizeof(Part));
     if (!(job.parts = part)) return false;
     for (int64_t i = 0; i < count; i++)
-        for (int64_t first = 0, all = sequences[i].tokens * items; first < all; first += limit)
-            *part++ = (Part){&sequences[i], first, least(limit, all - first)};
-    run_tasks(call, task, &job, job.part_count * job.s.kv_heads, work);
+        for (int64_t head = 0, all = sequences[i].tokens * items; all && head < job.s.kv_heads; head++)
+            for (int64_t first = 0; first < all; first += limit)
+                *part++ = (Part){&sequences[i], head, first, least(limit, all - first)};
+    run_tasks(call, task, &job, parts, work);
     return true;
 }
 
 static const char *read_projections(Job *job, Matrix queries, Matrix keys, Matrix values) {
     const Settings s = job->s;
-    const int64_t width = s.heads * s.size, kv_width = s.kv_heads * s.size;
+    const int64_t width = (int64_t)s.heads * s.size, kv_width = (int64_t)s.kv_heads * s.size;
     const bool together = s.kind != CROSS && !keys.given;
     REQUIRE(queries.columns == width + together * 2 * kv_width, "the queries do not match the heads");
     REQUIRE(keys.given == values.given && !(s.kind == CROSS && keys.given), "keys and values do not match the kind");
@@ -111,7 +84,8 @@ static bool lend_cache(Call *call, Job *job, Sequence *sequences, int64_t count)
 
 static const char *run(Call *call, const void *settings, const Matrix inputs[]) {
     static const char no_memory[] = "there is no memory for attention";
-    const Settings s = *(const Settings *)settings;
+    Settings s;
+    memcpy(&s, settings, sizeof s);
     const Matrix table = inputs[3], cache = inputs[4];
     const int64_t tokens = inputs[0].rows;
     REQUIRE(s.kind >= 0 && s.kind < KINDS, "the kind is unknown");
@@ -122,7 +96,8 @@ static const char *run(Call *call, const void *settings, const Matrix inputs[]) 
             "the sequences are misshapen");
 
     Job job = {s, .padded_size = round_up(s.size, LANES), .block_bytes = cache.columns};
-    job.head_bytes = 2 * values_offset(&job);
+    job.storage = !s.half ? FLOATS : s.kind != FULL ? HALVES : FAST_PAIRS ? INTEGERS : FLOATS;
+    job.head_bytes = 2 * values_offset(&job) + (job.storage == INTEGERS) * (job.padded_size + LANES) * sizeof(float);
     REQUIRE(cache.given == (s.kind != FULL), "the cache does not match the kind");
     REQUIRE(!cache.given || (s.offset >= 0 && s.offset <= cache.columns - s.kv_heads * job.head_bytes),
             "the layer does not fit in a block of the cache");
@@ -133,27 +108,19 @@ static const char *run(Call *call, const void *settings, const Matrix inputs[]) 
         ?: read_sequences(s.kind, table, tokens, cache.rows, inputs[5].given ? least(inputs[5].rows, LARGEST_SIZE) : LARGEST_SIZE, sequences);
     if (problem) return problem;
 
-    REQUIRE(make_output(call, s.heads * s.size, &job.y), no_memory);
+    REQUIRE(make_output(call, (int64_t)s.heads * s.size, &job.y), no_memory);
     if (!tokens) return NULL;
     if (cache.given) job.cache = (char *)cache.data + s.offset;
     REQUIRE(cache.given || lend_cache(call, &job, sequences, table.rows), no_memory);
     double scores = 0;
     for (int64_t i = 0; i < table.rows; i++) scores += (double)sequences[i].tokens * sequences[i].length * s.heads;
     const int64_t queries = least(TASK_QUERIES, TASK_FLOATS / job.padded_size / TILE_ROWS * TILE_ROWS);
-    REQUIRE(s.kind == CROSS || run_in_parts(call, store_part, job, sequences, table.rows, 1, STORED_TOKENS,
-                                            32.0 * tokens * s.kv_heads * s.size),
+    REQUIRE(s.kind == CROSS || run_in_parts(call, store_part, job, sequences, table.rows, 1, CHUNK,
+                                            16.0 * tokens * s.kv_heads * s.size),
             no_memory);
     REQUIRE(run_in_parts(call, attend, job, sequences, table.rows, s.heads / s.kv_heads, queries, 4 * scores * s.size),
             no_memory);
     return NULL;
 }
 
-const Operator attention_operator = {
-    "Attention",
-    {FLOAT, FLOAT, FLOAT, INT32, UINT8, FLOAT, FLOAT, FLOAT},
-    {ATTRIBUTE(Settings, kind), ATTRIBUTE(Settings, heads), ATTRIBUTE(Settings, kv_heads), ATTRIBUTE(Settings, size),
-     ATTRIBUTE(Settings, window), ATTRIBUTE(Settings, offset), ATTRIBUTE(Settings, half), ATTRIBUTE(Settings, scale),
-     ATTRIBUTE(Settings, soft_cap)},
-    sizeof(Settings),
-    run,
-};
+const Operator attention_operator = {{FLOAT, FLOAT, FLOAT, INT32, UINT8, FLOAT, FLOAT, FLOAT}, run};

@@ -6,11 +6,13 @@
 #include "vector.h"
 
 enum {
-    VECTORS = 8,     // that the registers hold
-    TASK_PANELS = 2, // panels that a thread takes at a time
-    INT8_SPAN = 1,   // blocks of activations that share a scale, against 8-bit weights
-    NARROW_SUMS = 1, // whether `dot` adds in 16 bits, in two halves of each lane
-    INT8_ZERO = 128, // what `int8_weights` makes of a weight of zero
+    VECTORS = 8,      // that the registers hold
+    INTEGER_ROWS = 4, // the best height for a tile of integer weights
+    TILE_ROWS = 5,    // the most that leave registers for unpacking weights
+    INT8_SPAN = 1,    // blocks of activations that share a scale, against 8-bit weights: 1 or STAGED_BLOCKS
+    NARROW_SUMS = 1,  // whether `dot` adds in 16 bits, in two halves of each lane
+    FAST_PAIRS = 1,   // whether `dot_pairs` is quicker than the same products in fp32
+    INT8_ZERO = 128,  // what `int8_weights` makes of a weight of zero
 };
 
 typedef struct {
@@ -30,8 +32,17 @@ INLINE Dots dot(Dots sums, words weights, int32_t levels) {
     return sums;
 }
 
+INLINE ints joined(__m256i low, __m256i high) {
+    return __builtin_shufflevector((__v8si)low, (__v8si)high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+}
+
 INLINE ints finish_dots(Dots sums) {
     __m256i ones = _mm256_set1_epi16(1);
-    __v8si low = (__v8si)_mm256_madd_epi16(sums.low, ones), high = (__v8si)_mm256_madd_epi16(sums.high, ones);
-    return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    return joined(_mm256_madd_epi16(sums.low, ones), _mm256_madd_epi16(sums.high, ones));
+}
+
+// To each lane, add the products of its two signed 16-bit numbers with those of `pair`.
+INLINE ints dot_pairs(ints sums, words pairs, int32_t pair) {
+    __m256i x = _mm256_set1_epi32(pair);
+    return sums + joined(_mm256_madd_epi16((__m256i)pairs.lo, x), _mm256_madd_epi16((__m256i)pairs.hi, x));
 }

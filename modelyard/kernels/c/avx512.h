@@ -5,7 +5,7 @@
 
 #include "vector.h"
 
-enum { VECTORS = 32, TASK_PANELS = 4, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 128 };
+enum { VECTORS = 32, INTEGER_ROWS = 6, TILE_ROWS = 6, INT8_SPAN = 8, NARROW_SUMS = 0, FAST_PAIRS = 1, INT8_ZERO = 128 };
 
 typedef ints Dots;
 
@@ -15,4 +15,8 @@ INLINE ints finish_dots(Dots sums) { return sums; }
 
 INLINE Dots dot(Dots sums, words weights, int32_t levels) {
     return (Dots)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)(ints)levels);
+}
+
+INLINE ints dot_pairs(ints sums, words pairs, int32_t pair) {
+    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)pairs, (__m512i)(ints)pair);
 }

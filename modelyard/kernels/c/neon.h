@@ -5,7 +5,7 @@
 
 #include "vector.h"
 
-enum { VECTORS = 8, TASK_PANELS = 2, INT8_SPAN = 8, NARROW_SUMS = 0, INT8_ZERO = 0 };
+enum { VECTORS = 8, INTEGER_ROWS = 4, TILE_ROWS = 5, INT8_SPAN = 8, NARROW_SUMS = 0, FAST_PAIRS = 0, INT8_ZERO = 0 };
 
 typedef union {
     ints whole;
@@ -21,4 +21,8 @@ INLINE Dots dot(Dots sums, words weights, int32_t levels) {
     int8x16_t x = (int8x16_t)vdupq_n_s32(levels);
     UNROLLED (i, 4) sums.quarters[i] = vdotq_s32(sums.quarters[i], (int8x16_t)w.quarters[i], x);
     return sums;
+}
+
+INLINE ints dot_pairs(ints sums, words pairs, int32_t pair) {
+    return sums + ((ints)(pairs << 16) >> 16) * (int16_t)pair + ((ints)pairs >> 16) * (pair >> 16);
 }

@@ -26,14 +26,16 @@ static void normalise_rows(void *pointer, size_t task) {
 }
 
 static const char *run(Call *call, const void *settings, const Matrix inputs[]) {
+    Settings s;
+    memcpy(&s, settings, sizeof s);
     Matrix x = inputs[0], gain = inputs[1], shift = inputs[2];
     REQUIRE(is_size(x.columns), "x has no features, or too many");
     REQUIRE(gain.given && absent_or(gain, 1, x.columns) && absent_or(shift, 1, x.columns),
             "the norm's weights do not match x");
-    Job job = {{x.columns, gain.data, shift.data, ((const Settings *)settings)->epsilon}, x, NULL};
+    Job job = {{x.columns, gain.data, shift.data, s.epsilon}, x, NULL};
     REQUIRE(make_output(call, x.columns, &job.y), "there is no memory for the output");
     run_tasks(call, normalise_rows, &job, parts_of(x.rows, TASK_ROWS), 4.0 * x.rows * x.columns);
     return NULL;
 }
 
-const Operator norm_operator = {"Norm", {FLOAT, FLOAT, FLOAT}, {ATTRIBUTE(Settings, epsilon)}, sizeof(Settings), run};
+const Operator norm_operator = {{FLOAT, FLOAT, FLOAT}, run};

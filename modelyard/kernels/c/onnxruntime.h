@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { API_VERSION = 17, OPERATOR_VERSION = 16, INVALID_ARGUMENT = 2, REQUIRED = 0, OPTIONAL = 1 };
+enum { API_VERSION = 17, OPERATOR_VERSION = 16, INVALID_ARGUMENT = 2, VARIADIC = 2 };
 
 typedef struct Status Status; // NULL means success
 typedef struct Domain Domain;
@@ -28,16 +28,17 @@ typedef union {
     AT(27, Status *(*add_to_domain)(Domain *, const CustomOp *));
     AT(28, Status *(*add_domain)(SessionOptions *, Domain *));
     AT(51, Status *(*data_of)(const Tensor *, void **));
+    AT(60, Status *(*type_of)(const Shape *, int *));
     AT(61, Status *(*rank_of)(const Shape *, size_t *));
     AT(62, Status *(*sizes_of)(const Shape *, int64_t *, size_t rank));
     AT(65, Status *(*shape_of)(const Tensor *, Shape **));
-    AT(85, Status *(*float_attribute)(const NodeInfo *, const char *name, float *));
-    AT(86, Status *(*int_attribute)(const NodeInfo *, const char *name, int64_t *));
-    AT(88, Status *(*input_count)(const Context *, size_t *));
+    AT(89, Status *(*output_count)(const Context *, size_t *));
     AT(90, Status *(*input)(const Context *, size_t index, const Tensor **));
     AT(91, Status *(*output)(Context *, size_t index, const int64_t *sizes, size_t rank, Tensor **));
     AT(93, void (*release_status)(Status *));
     AT(99, void (*release_shape)(Shape *));
+    AT(230, Status *(*input_count)(const NodeInfo *, size_t *));
+    AT(249, Status *(*constant_input)(const NodeInfo *, size_t index, int *is_constant, const Tensor **));
     AT(274, Status *(*parallel_for)(const Context *, void (*)(void *, size_t), size_t count, size_t batches, void *));
 } Api;
 
@@ -59,7 +60,10 @@ struct CustomOp {
     int (*input_need)(const CustomOp *, size_t index);
     int (*output_need)(const CustomOp *, size_t index);
     int (*input_memory)(const CustomOp *, size_t index);
-    void *unused_variadic[4];
+    int (*least_inputs)(const CustomOp *);
+    int (*inputs_alike)(const CustomOp *);
+    int (*least_outputs)(const CustomOp *);
+    int (*outputs_alike)(const CustomOp *);
     Status *(*create)(const CustomOp *, const Api *, const NodeInfo *, void **kernel);
     Status *(*compute)(void *kernel, Context *);
     void *of_later_versions[16];

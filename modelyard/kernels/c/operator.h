@@ -1,4 +1,4 @@
-// What an operator sees of ONNX Runtime. runtime.c provides it.
+// What an operator sees of its surroundings. steps.c provides it.
 #pragma once
 
 #include "vector.h"
@@ -14,24 +14,12 @@ typedef struct {
 
 typedef enum { FLOAT = 1, UINT8 = 2, INT32 = 6 } ElementType; // ONNX's numbers
 
-// An attribute is an int64_t or a float in the operator's settings. One that a node leaves out is zero.
-typedef struct {
-    const char *name;
-    size_t offset;
-    bool is_float;
-} Attribute;
-
-#define ATTRIBUTE(Settings, field)                                                                                     \
-    {#field, offsetof(Settings, field), _Generic((Settings){0}.field, float: 1, int64_t: 0)}
-
-enum { MOST_INPUTS = 8, MOST_ATTRIBUTES = 12 };
+enum { MOST_INPUTS = 8, MOST_SETTINGS = 10 };
 
 typedef struct {
-    const char *name;
-    ElementType inputs[MOST_INPUTS + 1]; // both lists end at their first zero
-    Attribute attributes[MOST_ATTRIBUTES + 1];
-    size_t settings_size;
-    const char *(*run)(Call *call, const void *settings, const Matrix inputs[]); // returns what is wrong, or NULL
+    ElementType inputs[MOST_INPUTS];
+    // `settings` are int32_t and float fields, in the order of steps.py. It returns what is wrong, or NULL.
+    const char *(*run)(Call *call, const void *settings, const Matrix inputs[]);
 } Operator;
 
 extern const Operator linear_operator, norm_operator, attention_operator;
@@ -48,12 +36,12 @@ INLINE bool absent_or(Matrix matrix, int64_t rows, int64_t columns) {
     return !matrix.given || (matrix.rows == rows && matrix.columns == columns);
 }
 
-// The only output: floats, shaped as the first input is, but for the last axis.
+// The result: floats, shaped as the first input is, but for the last axis.
 bool make_output(Call *call, int64_t columns, float **data);
 
 // Memory on a cache line's boundary, which lasts until the call ends. NULL if there is none.
 void *scratch(Call *call, size_t bytes);
 
-// Calls `task` with each index below `count`. The session's threads share them, if that repays waking them: `work` is
-// about how many multiplications all the tasks make.
+// Calls `task` with each index below `count`. The threads share them, in runs of neighbours, if that repays it: `work`
+// is about how many multiplications all the tasks make.
 void run_tasks(Call *call, void (*task)(void *job, size_t index), void *job, int64_t count, double work);

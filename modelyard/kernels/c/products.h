@@ -24,38 +24,50 @@ INLINE int64_t block_bytes(Format format) {
                                                   : 2);
 }
 
+// A task takes one panel from each quarter of the matrix, and the next task the ones after those. A core draws half as
+// much again from memory along four streams as it does along one.
+enum { TASK_PANELS = TILE_PANELS };
+
 typedef struct {
     const char *x; // rows of floats or of Blocks
     int64_t row_bytes, blocks;
     const uint8_t *weights; // the first panel's first block
-    int64_t panel_bytes;
-    uintptr_t ahead; // while it runs, it fetches from here on, for each panel, `pace` bytes for every 64 that it reads
+    int64_t quarter;        // bytes from one of the panels to the next
+    uintptr_t ahead;        // it fetches each stream from here on, `pace` bytes for every line that it reads of each
     int64_t pace;
 } Tile;
 
 // The sums of all of a task's panels, for a tile's rows.
 typedef floats Results[TILE_ROWS][TASK_PANELS];
 
-INLINE void fetch_ahead(Tile *t, int panels) {
-    UNROLLED (p, panels) prefetch(t->ahead + p * t->panel_bytes);
-    t->ahead += t->pace;
+// For the `line`-th line that is read of each panel in a pass. The streams take turns, however few panels it has.
+INLINE void fetch_ahead(Tile *t, int panels, int line) {
+    UNROLLED (p, panels) {
+        const int stream = (line * panels + p) % TASK_PANELS;
+        prefetch(t->ahead + stream * t->quarter);
+        if (stream == TASK_PANELS - 1) t->ahead += t->pace;
+    }
 }
 
-INLINE void float_tile(Format format, int rows, int panels, Tile t, Results results, int first) {
+INLINE floats float_weights(Format format, const uint8_t *from, int input) {
+    if (format == FP32) return load(from + input * sizeof(floats));
+    if (format == FP16) return load_halves(from + input * sizeof(halves));
+    words pair = load_words(from + input / 2 * sizeof(words));
+    return (floats)(input % 2 ? pair & 0xffff0000 : pair << 16);
+}
+
+INLINE void float_tile(Format format, int rows, int panels, Tile *t, Results results, int first) {
+    const int inputs = 2 * TASK_PANELS / panels; // of one turn
+    const uint8_t *from = t->weights + first * t->quarter;
+    const float *x = (const float *)t->x, *end = x + t->blocks * BLOCK;
     Sums sums = {0};
-    const float *x = (const float *)t.x, *end = x + t.blocks * BLOCK;
-    for (; x < end; x += 2, t.weights += 2 * block_bytes(format) / BLOCK) {
-        UNROLLED (second, 2) {
+    for (; x < end; x += inputs, from += inputs * block_bytes(format) / BLOCK) {
+        UNROLLED (input, inputs) {
             floats weights[TILE_PANELS];
-            UNROLLED (p, panels) {
-                const uint8_t *pair = t.weights + p * t.panel_bytes;
-                weights[p] = format == FP32   ? load(pair + second * sizeof(floats))
-                             : format == FP16 ? load_halves(pair + second * sizeof(halves))
-                             : second         ? (floats)(load_words(pair) & 0xffff0000)
-                                              : (floats)(load_words(pair) << 16);
-            }
-            if (format == FP32 || second) fetch_ahead(&t, panels);
-            add_products(rows, panels, sums, x + second, t.row_bytes / sizeof(float), weights);
+            if (VECTORS < 16) __asm__ volatile("" : "+r"(from)::"memory"); // a pair is read twice, to spare registers
+            UNROLLED (p, panels) weights[p] = float_weights(format, from + p * t->quarter, input);
+            if (format == FP32 || input % 2) fetch_ahead(t, panels, format == FP32 ? input : input / 2);
+            add_products(rows, panels, sums, x + input, t->row_bytes / sizeof(float), weights);
         }
     }
     UNROLLED (r, rows) {
@@ -63,60 +75,60 @@ INLINE void float_tile(Format format, int rows, int panels, Tile t, Results resu
     }
 }
 
-INLINE const Block *block_of(Tile t, int row, int64_t block) {
-    return (const Block *)(t.x + row * t.row_bytes) + block;
+INLINE const Block *block_of(const Tile *t, int row, int64_t block) {
+    return (const Block *)(t->x + row * t->row_bytes) + block;
 }
 
-INLINE void dot_block(Format format, int rows, int panels, Tile *t, int64_t block, Dots dots[][TILE_PANELS]) {
+INLINE void dot_block(Format format, int rows, int panels, Tile *t, const uint8_t *from, int64_t block,
+                      Dots dots[][TILE_PANELS]) {
     UNROLLED (step, BLOCK / 4) {
-        words weights[TILE_PANELS];
+        const int line = format == INT8 ? step : step / 2;
+        if (VECTORS < 16) __asm__ volatile("" : "+r"(from)::"memory"); // as in float_tile
         UNROLLED (p, panels) {
-            words stored =
-                load_words(t->weights + p * t->panel_bytes + (format == INT8 ? step : step / 2) * sizeof(words));
-            weights[p] = format == INT8 ? int8_weights(stored) : (stored >> step % 2 * 4) & 0x0f0f0f0f;
+            words stored = load_words(from + p * t->quarter + line * sizeof(words));
+            words weights = format == INT8 ? int8_weights(stored) : (stored >> step % 2 * 4) & 0x0f0f0f0f;
+            UNROLLED (r, rows) dots[r][p] = dot(dots[r][p], weights, block_of(t, r, block)->levels[step]);
         }
-        if (format == INT8 || step % 2 == 0) fetch_ahead(t, panels);
-        UNROLLED (r, rows) {
-            UNROLLED (p, panels) dots[r][p] = dot(dots[r][p], weights[p], block_of(*t, r, block)->levels[step]);
-        }
+        if (format == INT8 || step % 2) fetch_ahead(t, panels, line);
     }
-    t->weights += block_bytes(format);
+    if (format == INT4) { // its scales are another half of a line
+        UNROLLED (stream, TASK_PANELS) prefetch(t->ahead + stream * t->quarter);
+        t->ahead += t->pace * panels / (2 * TASK_PANELS);
+    }
 }
 
-INLINE void integer_tile(Format format, int rows, int panels, Tile t, Results results, int first) {
+INLINE void integer_tile(Format format, int rows, int panels, Tile *t, Results results, int first) {
     const int span = format == INT8 ? INT8_SPAN : 1;
+    const uint8_t *from = t->weights + first * t->quarter;
     UNROLLED (r, rows) {
         UNROLLED (p, panels) results[r][first + p] = 0;
     }
-    for (int64_t start = 0; start < t.blocks; start += span) {
+    for (int64_t start = 0; start < t->blocks; start += span) {
         Dots dots[TILE_ROWS][TILE_PANELS];
         UNROLLED (r, rows) {
             UNROLLED (p, panels) dots[r][p] = start_dots(block_of(t, r, start)->offset);
         }
-        for (int64_t block = start; block < (span == 1 ? start + 1 : least(start + span, t.blocks)); block++)
-            dot_block(format, rows, panels, &t, block, dots);
-        if (format == INT4) {
-            UNROLLED (p, panels) prefetch(t.ahead + p * t.panel_bytes);
-            t.ahead += t.pace / 2;
-        }
+        const int64_t stop = span == 1 ? start + 1 : least(start + span, t->blocks);
+        for (int64_t block = start; block < stop; block++, from += block_bytes(format))
+            dot_block(format, rows, panels, t, from, block, dots);
         UNROLLED (p, panels) {
-            floats scales = format == INT4 ? load_halves(t.weights + p * t.panel_bytes - sizeof(halves)) : (floats)1;
-            UNROLLED (r, rows)
-                results[r][first + p] +=
-                    CONVERT(finish_dots(dots[r][p]), floats) * (scales * block_of(t, r, start)->scale);
+            floats scales = format == INT4 ? load_halves(from + p * t->quarter - sizeof(halves)) : (floats)1;
+            UNROLLED (r, rows) {
+                floats sums = CONVERT(finish_dots(dots[r][p]), floats);
+                results[r][first + p] += sums * (scales * block_of(t, r, start)->scale);
+            }
         }
     }
 }
 
 // Some rows times all of a task's panels.
 INLINE void multiply(Format format, int rows, Tile t, Results results) {
-    const int panels = least(panels_beside(rows), TASK_PANELS);
+    const int panels = panels_beside(rows);
 #pragma clang loop unroll(disable)
     for (int first = 0; first < TASK_PANELS; first += panels) {
         if (is_integer(format))
-            integer_tile(format, rows, panels, t, results, first);
+            integer_tile(format, rows, panels, &t, results, first);
         else
-            float_tile(format, rows, panels, t, results, first);
-        t.weights += panels * t.panel_bytes, t.ahead += panels * t.panel_bytes;
+            float_tile(format, rows, panels, &t, results, first);
     }
 }

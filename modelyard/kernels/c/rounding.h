@@ -6,7 +6,7 @@
 
 #include "tile.h"
 
-enum { BLOCK = 32 };
+enum { BLOCK = 32, STAGED_BLOCKS = 8 }; // so many are rounded together, which hides the wait for each one's scale
 
 // The blocks of a span share one scale. The span's first block holds it, and the offset.
 typedef struct {
@@ -50,21 +50,27 @@ INLINE floats least_step_squared(const floats v[2], bool narrow) {
     return larger(pairs * pairs, sums_by_half(squares[0] + squares[1])) * (1.0f / (124.9f * 124.9f));
 }
 
-// Round `count` blocks of transformed inputs at one scale. `zero` is the level of a weight of zero.
-INLINE void round_span(floats (*v)[2], int count, bool narrow, int zero, Block *blocks) {
-    floats step = 0, sums = 0;
-    for (int b = 0; b < count; b++) step = larger(step, least_step_squared(v[b], narrow));
-    float scale = __builtin_sqrtf(largest_of(step) + 1e-37f), inverse = 1 / scale;
+// Round up to STAGED_BLOCKS blocks of transformed inputs, at one scale if they are `shared`. `zero` is the level of a
+// weight of zero.
+INLINE void round_blocks(floats (*v)[2], int count, bool shared, bool narrow, int zero, Block *blocks) {
+    float squares[LANES] = {0};
+    for (int b = 0; b < count; b++) squares[b] = largest_of(least_step_squared(v[b], narrow));
+    const floats scales = __builtin_elementwise_sqrt((shared ? largest_of(load(squares)) : load(squares)) + 1e-37f);
+    const floats inverses = 1 / scales;
+    floats sums = 0;
     for (int b = 0; b < count; b++) {
+        if (!shared) sums = 0;
         UNROLLED (half, 2) {
-            floats shifted = v[b][half] * inverse + ROUNDER;
+            floats shifted = v[b][half] * inverses[b] + ROUNDER;
             bytes levels = CONVERT((ints)shifted, bytes);
             memcpy((int8_t *)blocks[b].levels + half * LANES, &levels, sizeof levels);
             sums += shifted - ROUNDER;
         }
+        if (shared && b < count - 1) continue;
+        const floats halves = sums_by_half(sums);
+        const words offsets = ((words)(halves + ROUNDER) - (words)(floats)ROUNDER) * (uint32_t)-zero;
+        Block *first = shared ? blocks : blocks + b;
+        first->offset = NARROW_SUMS ? (offsets.s0 & 0xffff) | offsets.s2 << 16 : offsets.s0 + offsets.s2;
+        first->scale = scales[b] + 0 * (halves.s0 + halves.s2); // NaN if any input is
     }
-    sums = sums_by_half(sums);
-    words offsets = ((words)(sums + ROUNDER) - (words)(floats)ROUNDER) * (uint32_t)-zero;
-    blocks->offset = NARROW_SUMS ? (offsets.s0 & 0xffff) | offsets.s2 << 16 : offsets.s0 + offsets.s2;
-    blocks->scale = scale + 0 * (sums.s0 + sums.s2); // NaN if any input is
 }

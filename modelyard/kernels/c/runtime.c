@@ -1,8 +1,9 @@
-// Registers the operators with ONNX Runtime, and hands them their attributes, tensors and threads.
+// Registers Steps with ONNX Runtime, and hands it a node's tensors and the session's threads.
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "onnxruntime.h"
-#include "operator.h"
+#include "steps.h"
 
 #ifdef _WIN32
 #define EXPORTED __declspec(dllexport)
@@ -10,146 +11,130 @@
 #define EXPORTED __attribute__((visibility("default")))
 #endif
 
-enum { MOST_AXES = 8, MOST_SCRATCHES = 4, LEAST_SHARED_WORK = 30000 };
-
 static const Api *api;
 
+// A node's inputs. Those that are constant, as weights are, have been read already.
 typedef struct {
-    CustomOp table;
-    const Operator *operator;
-} Registered;
-
-typedef struct {
-    const Operator *operator;
-    int64_t settings[];
+    size_t count;
+    Slot inputs[];
 } Kernel;
 
-struct Call {
+typedef struct {
+    Run run;
     Context *context;
-    Status *failure; // the first of ONNX Runtime's own
-    size_t rank;     // of the first input
-    int64_t sizes[MOST_AXES];
-    int scratch_count;
-    void *scratches[MOST_SCRATCHES];
-};
+    size_t output_count, outputs_made;
+} NodeRun;
 
-static bool succeeds(Call *call, Status *status) {
-    if (status && call->failure) api->release_status(status);
-    if (!call->failure) call->failure = status;
+static bool succeeds(Status *status) {
+    if (status) api->release_status(status);
     return !status;
 }
 
-bool make_output(Call *call, int64_t columns, float **data) {
-    Tensor *tensor;
-    call->sizes[call->rank - 1] = columns;
-    return succeeds(call, api->output(call->context, 0, call->sizes, call->rank, &tensor)) &&
-           succeeds(call, api->data_of(tensor, (void **)data));
-}
-
-void *scratch(Call *call, size_t bytes) {
-    char *memory = call->scratch_count < MOST_SCRATCHES ? malloc(bytes + CACHE_LINE) : NULL;
-    if (!memory) return NULL;
-    call->scratches[call->scratch_count++] = memory;
-    return memory + CACHE_LINE - (uintptr_t)memory % CACHE_LINE;
-}
-
-void run_tasks(Call *call, void (*task)(void *, size_t), void *job, int64_t count, double work) {
-    if (count > 1 && work >= LEAST_SHARED_WORK)
-        succeeds(call, api->parallel_for(call->context, task, count, 0, job));
-    else
-        for (int64_t index = 0; index < count; index++) task(job, index);
-}
-
-// Leaves the input's shape in `call`.
-static const char *read_input(Call *call, size_t index, Matrix *matrix) {
-    const Tensor *tensor;
+static const char *read_tensor(const Tensor *tensor, Slot *slot) {
     Shape *shape;
-    REQUIRE(succeeds(call, api->input(call->context, index, &tensor)), "an input cannot be read");
-    if (!tensor) return NULL;
-    REQUIRE(succeeds(call, api->shape_of(tensor, &shape)), "an input is no tensor");
-    bool read = succeeds(call, api->rank_of(shape, &call->rank)) && call->rank >= 1 && call->rank <= MOST_AXES &&
-                succeeds(call, api->sizes_of(shape, call->sizes, call->rank));
+    REQUIRE(tensor && succeeds(api->shape_of(tensor, &shape)), "an input is no tensor");
+    bool read = succeeds(api->type_of(shape, &slot->type)) && succeeds(api->rank_of(shape, &slot->rank)) &&
+                slot->rank >= 1 && slot->rank <= MOST_AXES && succeeds(api->sizes_of(shape, slot->sizes, slot->rank));
     api->release_shape(shape);
-    REQUIRE(read && succeeds(call, api->data_of(tensor, &matrix->data)), "an input must have 1 to 8 axes");
-    matrix->given = true, matrix->rows = 1, matrix->columns = call->sizes[call->rank - 1];
-    for (size_t axis = 0; axis + 1 < call->rank; axis++)
-        REQUIRE(!__builtin_mul_overflow(matrix->rows, call->sizes[axis], &matrix->rows), "an input is too large");
+    Matrix *matrix = &slot->matrix;
+    REQUIRE(read && succeeds(api->data_of(tensor, &matrix->data)), "an input must have 1 to 8 axes");
+    matrix->rows = 1, matrix->columns = slot->sizes[slot->rank - 1];
+    for (size_t axis = 0; axis + 1 < slot->rank; axis++)
+        REQUIRE(!__builtin_mul_overflow(matrix->rows, slot->sizes[axis], &matrix->rows), "an input is too large");
+    matrix->given = true;
     return NULL;
 }
 
-static const char *run(Call *call, const Kernel *kernel) {
-    Matrix inputs[MOST_INPUTS] = {0};
-    size_t count;
-    REQUIRE(succeeds(call, api->input_count(call->context, &count)) && count <= MOST_INPUTS, "too many inputs");
-    while (count--) {
-        const char *problem = read_input(call, count, &inputs[count]);
-        if (problem) return problem;
-    }
-    REQUIRE(inputs[0].given && inputs[0].rows <= LARGEST_SIZE, "the first input is missing, or has too many rows");
-    return kernel->operator->run(call, kernel->settings, inputs);
+static const char *read_input(const Kernel *kernel, const Context *context, size_t index, Slot *slot) {
+    const Tensor *tensor;
+    *slot = kernel->inputs[index];
+    if (slot->matrix.given) return NULL;
+    return succeeds(api->input(context, index, &tensor)) ? read_tensor(tensor, slot) : "an input cannot be read";
+}
+
+// Outputs are made in their order, so each is made once.
+static bool make_node_output(Run *run, int index, Slot *slot) {
+    NodeRun *node = (NodeRun *)run;
+    Tensor *tensor;
+    return (size_t)index == node->outputs_made && node->outputs_made++ < node->output_count &&
+           succeeds(api->output(node->context, index, slot->sizes, slot->rank, &tensor)) && tensor &&
+           succeeds(api->data_of(tensor, &slot->matrix.data));
+}
+
+static const char *run_node(const Kernel *kernel, NodeRun *node) {
+    Run *run = &node->run;
+    Slot table;
+    const char *problem = kernel->count ? read_input(kernel, node->context, 0, &table) : "there is no table";
+    if (problem) return problem;
+    REQUIRE(table.type == INT32 && table.matrix.columns == sizeof(Step) / sizeof(int32_t), "the table is misshapen");
+    run->steps = table.matrix.data, run->step_count = table.matrix.rows, run->input_count = kernel->count;
+    REQUIRE(run->slots = calloc(run->input_count + run->step_count, sizeof(Slot)), "there is no memory");
+    for (size_t index = 0; index < kernel->count; index++)
+        if ((problem = read_input(kernel, node->context, index, &run->slots[index]))) return problem;
+
+    run->make_output = make_node_output, run->team.lead = run_steps, run->team.job = run;
+    REQUIRE(succeeds(api->output_count(node->context, &node->output_count)) &&
+                succeeds(api->parallel_for(node->context, join, MOST_MEMBERS, 0, &run->team)),
+            "the threads did not start");
+    return run->problem ?: node->outputs_made == node->output_count ? NULL : "no step makes one of the outputs";
 }
 
 static Status *compute(void *kernel, Context *context) {
-    Call call = {.context = context};
-    const char *problem = run(&call, kernel);
-    while (call.scratch_count) free(call.scratches[--call.scratch_count]);
-    return call.failure || !problem ? call.failure : api->create_status(INVALID_ARGUMENT, problem);
+    NodeRun node = {.context = context};
+    const char *problem = run_node(kernel, &node);
+    free(node.run.slots);
+    if (!problem) return NULL;
+    char message[160];
+    snprintf(message, sizeof message, "at step %d, %s", (int)node.run.step, problem);
+    return api->create_status(INVALID_ARGUMENT, message);
 }
 
-static const Operator *operator_of(const CustomOp *op) { return ((const Registered *)op)->operator; }
-
-static Status *create(const CustomOp *op, const Api *, const NodeInfo *node, void **made) {
-    Kernel *kernel = *made = calloc(1, sizeof(Kernel) + operator_of(op)->settings_size);
-    if (!kernel) return api->create_status(INVALID_ARGUMENT, "there is no memory for a node");
-    kernel->operator = operator_of(op);
-    for (const Attribute *attribute = kernel->operator->attributes; attribute->name; attribute++) {
-        void *field = (char *)kernel->settings + attribute->offset;
-        Status *absent = attribute->is_float ? api->float_attribute(node, attribute->name, field)
-                                             : api->int_attribute(node, attribute->name, field);
-        if (absent) api->release_status(absent);
+static Status *create(const CustomOp *, const Api *, const NodeInfo *node, void **made) {
+    size_t count;
+    Kernel *kernel = NULL;
+    if (succeeds(api->input_count(node, &count))) kernel = calloc(1, sizeof(Kernel) + count * sizeof(Slot));
+    if (!(*made = kernel)) return api->create_status(INVALID_ARGUMENT, "there is no memory for a node");
+    for (; kernel->count < count; kernel->count++) {
+        const Tensor *tensor;
+        int constant;
+        if (succeeds(api->constant_input(node, kernel->count, &constant, &tensor)) && constant)
+            read_tensor(tensor, &kernel->inputs[kernel->count]); // what is wrong with it shows when the node runs
     }
     return NULL;
 }
 
-static size_t input_count(const CustomOp *op) {
-    size_t count = 0;
-    while (operator_of(op)->inputs[count]) count++;
-    return count;
-}
-
-static const char *name(const CustomOp *op) { return operator_of(op)->name; }
+static const char *name(const CustomOp *) { return "Steps"; }
 static const char *on_the_cpu(const CustomOp *) { return NULL; }
-static int input_type(const CustomOp *op, size_t index) { return operator_of(op)->inputs[index]; }
-static int output_type(const CustomOp *, size_t) { return FLOAT; }
-static size_t output_count(const CustomOp *) { return 1; }
-static int first_is_required(const CustomOp *, size_t index) { return index ? OPTIONAL : REQUIRED; }
-static int default_memory(const CustomOp *, size_t) { return 0; }
+static size_t one_list(const CustomOp *) { return 1; }
+static int one(const CustomOp *) { return 1; }
+static int no(const CustomOp *) { return 0; }
+static int variadic(const CustomOp *, size_t) { return VARIADIC; }
+static int any(const CustomOp *, size_t) { return 0; }
+static int floats_alone(const CustomOp *, size_t) { return FLOAT; }
 
-#define REGISTERED(described)                                                                                          \
-    {{.version = OPERATOR_VERSION,                                                                                     \
-      .name = name,                                                                                                    \
-      .provider = on_the_cpu,                                                                                          \
-      .input_type = input_type,                                                                                        \
-      .input_count = input_count,                                                                                      \
-      .output_type = output_type,                                                                                      \
-      .output_count = output_count,                                                                                    \
-      .destroy = free,                                                                                                 \
-      .input_need = first_is_required,                                                                                 \
-      .output_need = first_is_required,                                                                                \
-      .input_memory = default_memory,                                                                                  \
-      .create = create,                                                                                                \
-      .compute = compute},                                                                                             \
-     &described}
-
-static const Registered operators[] = {REGISTERED(linear_operator), REGISTERED(norm_operator),
-                                       REGISTERED(attention_operator)};
+static const CustomOp steps = {
+    .version = OPERATOR_VERSION,
+    .name = name,
+    .provider = on_the_cpu,
+    .input_type = any,
+    .input_count = one_list,
+    .output_type = floats_alone,
+    .output_count = one_list,
+    .destroy = free,
+    .input_need = variadic,
+    .output_need = variadic,
+    .input_memory = any,
+    .least_inputs = one,
+    .inputs_alike = no,
+    .least_outputs = one,
+    .outputs_alike = one,
+    .create = create,
+    .compute = compute,
+};
 
 // A domain must outlast its sessions, so each call leaves a few bytes behind.
 EXPORTED Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base) {
     api = base->api(API_VERSION);
     Domain *domain;
-    Status *failure = api->create_domain("modelyard", &domain);
-    for (size_t i = 0; !failure && i < sizeof operators / sizeof *operators; i++)
-        failure = api->add_to_domain(domain, &operators[i].table);
-    return failure ? failure : api->add_domain(options, domain);
+    return api->create_domain("modelyard", &domain) ?: api->add_to_domain(domain, &steps) ?: api->add_domain(options, domain);
 }

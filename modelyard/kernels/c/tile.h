@@ -4,10 +4,13 @@
 
 #include PROCESSOR_HEADER
 
-enum { TILE_ROWS = 6, TILE_PANELS = 4 };
+enum { TILE_PANELS = 4 };
 
 // How many panels fit beside so many rows. Each takes a vector for its weights, and one for each row's sums.
-INLINE int panels_beside(int rows) { return 4 * (rows + 1) < VECTORS ? 4 : 2 * (rows + 1) < VECTORS ? 2 : 1; }
+// A single row uses each weight once, and so need not keep any.
+INLINE int panels_beside(int rows) {
+    return rows == 1 || 4 * (rows + 1) < VECTORS ? 4 : 2 * (rows + 1) < VECTORS ? 2 : 1;
+}
 
 // Runs the statement with ROWS as a constant, so that it is compiled for each height of a tile.
 #define WITH_ROWS(rows, ...)                                                                                           \
@@ -21,8 +24,8 @@ INLINE int panels_beside(int rows) { return 4 * (rows + 1) < VECTORS ? 4 : 2 * (
     }
 #define ROWS_CASE(count, ...)                                                                                          \
     case count: {                                                                                                      \
-        enum { ROWS = count };                                                                                         \
-        __VA_ARGS__;                                                                                                   \
+        enum { ROWS = count < TILE_ROWS ? count : TILE_ROWS };                                                         \
+        if (ROWS == count) __VA_ARGS__;                                                                                \
     } break;
 
 typedef floats Sums[TILE_ROWS][TILE_PANELS];
@@ -34,8 +37,9 @@ INLINE void add_products(int rows, int panels, Sums sums, const float *x, int64_
     }
 }
 
+INLINE int64_t tiles_for(int64_t rows, bool integers) {
+    return most(parts_of(rows, TILE_ROWS), integers ? rows / INTEGER_ROWS : 0);
+}
+
 // Where the `tile`-th of `tiles` starts among `rows`. Heights differ by one at most, since a low tile is slow.
 INLINE int64_t tile_start(int64_t rows, int64_t tiles, int64_t tile) { return rows * tile / tiles; }
-
-// It never faults, so the address may lie outside the tensor.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }

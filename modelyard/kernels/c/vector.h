@@ -57,6 +57,9 @@ INLINE void store_first(float *to, floats v, int64_t count) {
     }
 }
 
+// It never faults, so the address may lie outside any tensor.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+
 // Both give `b` where either is NaN.
 INLINE floats larger(floats a, floats b) { return a > b ? a : b; }
 INLINE floats smaller(floats a, floats b) { return a < b ? a : b; }
@@ -96,6 +99,13 @@ INLINE floats exponential(floats x) {
     series = series * r + 1.0f;
     series = series * r + 1.0f;
     return x < -64.0f ? (floats)0 : series * (floats)(((words)shifted << 23) + (words)(floats)1.0f);
+}
+
+// Within a ten-thousandth, for x up to 0.
+INLINE floats rough_exponential(floats x) {
+    floats power = larger(-64.0f, x * 1.44269504f), shifted = power + ROUNDER, r = power - (shifted - ROUNDER);
+    floats series = ((r * 0.0551716f + 0.242611f) * r + 0.693261f) * r + 0.999928f;
+    return series * (floats)(((words)shifted << 23) + (words)(floats)1.0f);
 }
 
 INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + exponential(smaller(87.0f, -x))); }
