@@ -28,7 +28,7 @@ class LoadOptions(Record):
 
     precision: Precision | None = None
     backend: Literal["onnx", "torch"] | None = None
-    kernels: Literal["auto", "native", "portable"] | None = "auto"
+    kernels: Literal["auto", "native", "portable"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
     providers: list[str | tuple[str, dict[str, Any]]] | None = Field(None, min_length=1)
     session_options: dict[str, Any] = {}
@@ -37,6 +37,11 @@ class LoadOptions(Record):
     attention_cache_mb: float | None = Field(None, gt=0, le=1e9)
     prefix_cache_mb: int | None = Field(None, ge=0)
     world_size: int | None = Field(None, ge=1, le=64)
+
+    @field_validator("kernels", mode="before")
+    @classmethod
+    def _none_is_auto(cls, value: Any) -> Any:
+        return "auto" if value is None else value
 
     @field_validator("draft_model", mode="before")
     @classmethod

@@ -73,7 +73,8 @@ class GeneratingModel(GraphModel):
             if not 0 < len(row) <= self.max_positions:
                 raise InputError(f"There are {len(row):,} tokens, and the model takes 1 to {self.max_positions:,}.")
         decoder = self._new_decoder()
-        slots, longest = decoder.open(sources), max(map(len, rows))
+        slots: list[Slot] = decoder.open(sources)
+        longest = max(map(len, rows))
         parts: dict[Slot, list[Logits]] = {slot: [] for slot in slots}
         for start in range(0, longest, step := step or longest):
             chunks = {slot: row[start : start + step] for slot, row in zip(slots, rows, strict=True) if row[start:]}

@@ -68,6 +68,21 @@ def test_doctor_passes_an_install_with_no_gpu(cli: Cli, monkeypatch: pytest.Monk
     assert "not available: there is no driver." in out
 
 
+def test_doctor_says_which_kernels_run_and_why(cli: Cli, monkeypatch: pytest.MonkeyPatch) -> None:
+    from modelyard import kernels
+
+    assert f"{kernels.support().name}: {kernels.support().reason}" in cli("doctor")[1] or not kernels.support().library
+    monkeypatch.setenv(kernels.VARIABLE, "sse2")
+    status, out, _ = cli("doctor")
+    assert (status, "MODELYARD_KERNELS is 'sse2'" in out) == (1, True)
+
+    monkeypatch.delenv(kernels.VARIABLE)
+    monkeypatch.setattr("numpy._core._multiarray_umath.__cpu_features__", {})
+    monkeypatch.setattr(kernels, "_support", kernels._support.__wrapped__)
+    status, out, _ = cli("doctor")
+    assert (status, "portable, which is slower: this processor lacks" in out) == (0, True)
+
+
 def test_doctor_prints_the_repair_for_two_wheels(cli: Cli, monkeypatch: pytest.MonkeyPatch) -> None:
     wheels = {"onnxruntime": "1.32.0", "onnxruntime-gpu": "1.32.0"}
     monkeypatch.setattr("modelyard.runtime.library.installed_wheels", lambda: wheels)

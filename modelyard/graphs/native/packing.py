@@ -111,7 +111,7 @@ def _nibbles(blocks: Array, scales: Array) -> Array:
 
 def _by_panel(values: Array, unit: type) -> Array:
     """From [outputs, inputs] to [panels, inputs, outputs], where the inputs that fill a `unit` stay together."""
-    units = np.ascontiguousarray(values).view(unit)
+    units: Array = np.ascontiguousarray(values).view(unit)
     return units.reshape(-1, PANEL, units.shape[1]).transpose(0, 2, 1)
 
 
