@@ -36,7 +36,8 @@ INLINE void add_any(Storage storage, int rows, int panels, Sums sums, const floa
     UNROLLED (r, rows) {
         int32_t pair;
         memcpy(&pair, x + r * stride, sizeof pair);
-        UNROLLED (p, panels) sums[r][p] = (floats)dot_pairs((ints)sums[r][p], (words)y[p], pair);
+        const ints pairs = pair;
+        UNROLLED (p, panels) sums[r][p] = (floats)dot_pairs((ints)sums[r][p], (words)y[p], pairs);
     }
 }
 

@@ -22,9 +22,9 @@ typedef struct {
 INLINE Dots start_dots(int32_t offset) { return (Dots){_mm256_set1_epi32(offset), _mm256_set1_epi32(offset)}; }
 INLINE words int8_weights(words stored) { return stored; }
 
-// To each lane, add the products of its four weights with the four `levels`.
-INLINE Dots dot(Dots sums, words weights, int32_t levels) {
-    __m256i x = _mm256_set1_epi32(levels);
+// To each lane, add the products of its four weights with four `levels`, which every lane has alike.
+INLINE Dots dot(Dots sums, words weights, ints levels) {
+    __m256i x = (__m256i)levels.lo;
     sums.low = _mm256_add_epi16(sums.low, _mm256_maddubs_epi16((__m256i)weights.lo, x));
     __asm__("" : "+x"(sums.low)); // or the compiler regroups the additions, and runs out of registers
     sums.high = _mm256_add_epi16(sums.high, _mm256_maddubs_epi16((__m256i)weights.hi, x));
@@ -42,7 +42,7 @@ INLINE ints finish_dots(Dots sums) {
 }
 
 // To each lane, add the products of its two signed 16-bit numbers with those of `pair`.
-INLINE ints dot_pairs(ints sums, words pairs, int32_t pair) {
-    __m256i x = _mm256_set1_epi32(pair);
+INLINE ints dot_pairs(ints sums, words pairs, ints pair) {
+    __m256i x = (__m256i)pair.lo;
     return sums + joined(_mm256_madd_epi16((__m256i)pairs.lo, x), _mm256_madd_epi16((__m256i)pairs.hi, x));
 }

@@ -13,10 +13,18 @@ INLINE Dots start_dots(int32_t offset) { return offset; }
 INLINE words int8_weights(words stored) { return stored; }
 INLINE ints finish_dots(Dots sums) { return sums; }
 
-INLINE Dots dot(Dots sums, words weights, int32_t levels) {
-    return (Dots)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)(ints)levels);
+// Keeps the compiler from reordering the instructions, which would run out of registers.
+INLINE ints pinned(__m512i sums) {
+#ifdef __AVX512F__
+    __asm__ volatile("" : "+v"(sums));
+#endif
+    return (ints)sums;
 }
 
-INLINE ints dot_pairs(ints sums, words pairs, int32_t pair) {
-    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)pairs, (__m512i)(ints)pair);
+INLINE Dots dot(Dots sums, words weights, ints levels) {
+    return pinned(_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)levels));
+}
+
+INLINE ints dot_pairs(ints sums, words pairs, ints pair) {
+    return pinned(_mm512_dpwssd_epi32((__m512i)sums, (__m512i)pairs, (__m512i)pair));
 }

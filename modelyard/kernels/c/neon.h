@@ -16,13 +16,16 @@ INLINE Dots start_dots(int32_t offset) { return (Dots){.whole = offset}; }
 INLINE words int8_weights(words stored) { return stored ^ 0x80808080; } // the instruction wants both sides signed
 INLINE ints finish_dots(Dots sums) { return sums.whole; }
 
-INLINE Dots dot(Dots sums, words weights, int32_t levels) {
+INLINE Dots dot(Dots sums, words weights, ints levels) {
     Dots w = {.whole = (ints)weights};
-    int8x16_t x = (int8x16_t)vdupq_n_s32(levels);
-    UNROLLED (i, 4) sums.quarters[i] = vdotq_s32(sums.quarters[i], (int8x16_t)w.quarters[i], x);
+    int8x16_t x = (int8x16_t)levels.lo.lo;
+    UNROLLED (i, 4) {
+        sums.quarters[i] = vdotq_s32(sums.quarters[i], (int8x16_t)w.quarters[i], x);
+        __asm__ volatile("" : "+w"(sums.quarters[i])); // or the compiler reorders them, and runs out of registers
+    }
     return sums;
 }
 
-INLINE ints dot_pairs(ints sums, words pairs, int32_t pair) {
-    return sums + ((ints)(pairs << 16) >> 16) * (int16_t)pair + ((ints)pairs >> 16) * (pair >> 16);
+INLINE ints dot_pairs(ints sums, words pairs, ints pair) {
+    return sums + ((ints)(pairs << 16) >> 16) * ((ints)((words)pair << 16) >> 16) + ((ints)pairs >> 16) * (pair >> 16);
 }

@@ -83,11 +83,13 @@ INLINE void dot_block(Format format, int rows, int panels, Tile *t, const uint8_
                       Dots dots[][TILE_PANELS]) {
     UNROLLED (step, BLOCK / 4) {
         const int line = format == INT8 ? step : step / 2;
-        if (VECTORS < 16) __asm__ volatile("" : "+r"(from)::"memory"); // as in float_tile
+        __asm__ volatile("" : "+r"(from)::"memory"); // or later steps' loads would move up, and take the registers
+        ints levels[TILE_ROWS];
+        UNROLLED (r, rows) levels[r] = block_of(t, r, block)->levels[step];
         UNROLLED (p, panels) {
             words stored = load_words(from + p * t->quarter + line * sizeof(words));
             words weights = format == INT8 ? int8_weights(stored) : (stored >> step % 2 * 4) & 0x0f0f0f0f;
-            UNROLLED (r, rows) dots[r][p] = dot(dots[r][p], weights, block_of(t, r, block)->levels[step]);
+            UNROLLED (r, rows) dots[r][p] = dot(dots[r][p], weights, levels[r]);
         }
         if (format == INT8 || step % 2) fetch_ahead(t, panels, line);
     }
