@@ -217,7 +217,7 @@ def test_a_cuda_session_is_given_each_entry_with_tunable_operators_on(tmp_path, 
     seen = []
 
     class OnA100:
-        get_inputs = get_outputs = get_overridable_initializers = list
+        get_inputs = get_outputs = list
 
         def __init__(self, graph, options, providers, **_):
             seen.append(dict(providers)["CUDAExecutionProvider"])

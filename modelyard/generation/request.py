@@ -57,7 +57,7 @@ class Request:
         """Its part of the cache, when it has `more` tokens than now."""
         search, slot = self.search, self.slots[0] if self.slots else None
         length = min(len(search.live[0]) + more, search.max_length - 1)  # the last token is never fed
-        return Claim(slot, self.context, search.width, self.prompt, length, length - self.fed)
+        return Claim(slot, self.context, search.widest, self.prompt, length, length - self.fed)
 
     def draft_room(self, limit: int) -> int:
         """How long a draft may be. It needs a single sequence, and leaves room for a token that the model adds."""

@@ -22,6 +22,10 @@ class Sampling(Search):
         self._totals = [0.0]
         self._chances: deque[float] = deque()  # drawn ahead for guesses, and then used by the real choices
 
+    @property
+    def widest(self) -> int:
+        return self.width if len(self.live[0]) == self.prompt_length else len(self.live)
+
     def advance(self, logits: Logits) -> list[int]:
         first_step = len(self.live[0]) == self.prompt_length
         copies = self.width if first_step else 1

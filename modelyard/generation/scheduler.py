@@ -1,5 +1,6 @@
 """Decides which requests run, and how many tokens each one feeds in a step. It holds no tensors."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.generation.request import Request
 
 STEP_TOKENS_BESIDE_STREAMS = 128  # so that a long prompt does not hold up the sequences that are under way
-STEP_PLACES = 2048  # rows times the longest chunk: what attention's padded layout takes
+STEP_PLACES = 2048  # rows times the longest chunk: what a portable graph's padded attention takes
 HEADROOM = 16  # tokens that all must be able to grow by when one more starts, or it would soon be set back
 
 # A step of a few tokens spends its time on reading the weights, so drafts ride almost free. A fuller one has no room.
@@ -93,9 +94,10 @@ class Scheduler:
     def _refuses(self, request: Request) -> bool:
         """End a request that the cache could not hold even alone."""
         if self.room and (needed := self.room.needed([claim := request.claim()])) > self.room.budget:
+            wanted, given = math.ceil(needed / 1e4) / 100, self.room.budget // 10**4 / 100
             request.error = InputError(
-                f"At {claim.length:,} tokens, this request needs {needed / 1e6:,.2f} MB, and the attention cache has "
-                f"{self.room.budget / 1e6:,.2f}. Raise attention_cache_mb, or ask for fewer tokens or sequences."
+                f"At {claim.length:,} tokens, this request needs {wanted:,} MB, and the attention cache has {given:,}. "
+                "Raise attention_cache_mb, or ask for fewer tokens or sequences."
             )
             request.done = True
         return request.done

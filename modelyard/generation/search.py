@@ -40,6 +40,11 @@ class Search(ABC):
         self.finished: list[Hypothesis] = []  # best first
         self._stops = stops
 
+    @property
+    def widest(self) -> int:
+        """The most sequences that can be live from now on."""
+        return self.width
+
     @abstractmethod
     def advance(self, logits: Logits) -> list[int]:
         """Take the logits of each live sequence. Returns, for each one that is live now, the index of its parent."""

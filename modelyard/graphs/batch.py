@@ -1,4 +1,4 @@
-"""A batch inside a graph. Layers see only its real tokens, end to end; attention alone sees padded rows."""
+"""A batch inside a graph. Layers see only its real tokens, end to end; only portable attention pads them."""
 
 import functools
 

@@ -1,5 +1,6 @@
 """modelyard's own CPU operators: the C sources, and which of their libraries this machine can run."""
 
+import ctypes
 import functools
 import os
 from pathlib import Path
@@ -44,6 +45,8 @@ def _support(forced: str) -> Support:
         return Support("portable", None, f"this processor lacks {', '.join(missing[built[-1]])}")
     name = forced or usable[0]
     library = LIBRARIES / f"{name}{PLATFORMS[HERE].suffix}"
-    if not library.exists():
-        return Support("portable", None, f"{library} is missing. Install modelyard again, with pip")
+    try:
+        ctypes.CDLL(str(library))
+    except OSError as error:
+        return Support("portable", None, f"the kernels do not load ({error}). Install modelyard again, with pip")
     return Support(name, library, f"{VARIABLE} asks for it" if forced else "the best that this processor has")

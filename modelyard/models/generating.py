@@ -127,7 +127,7 @@ class GeneratingModel(GraphModel):
                 raise ConfigError("it has {:,} tokens, and the model {:,}. They must share a tokenizer.".format(*sizes))
         cost = draft._graph_size("decoder") / self._graph_size("decoder")
         decoder = draft._new_decoder()
-        return DraftModel(decoder, cost, draft.max_positions, min(sizes), room=decoder)
+        return DraftModel(decoder, cost, draft.max_positions, min(sizes), decoder)
 
 
 def output_logits(logits: Value) -> None:

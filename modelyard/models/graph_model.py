@@ -1,6 +1,5 @@
 """The base of models whose ONNX graphs are built from their weights."""
 
-import functools
 import hashlib
 import os
 import shutil
@@ -217,8 +216,8 @@ class GraphModel(Model):
             device=self._device.kind,
             fingerprint=self._fingerprint(),
         )
-        build = functools.partial(self._build, options=self.ExportOptions(), kernels=self.kernels)
-        return graph_cache.load(key, build, self._open_sessions)
+        options = self.ExportOptions()
+        return graph_cache.load(key, lambda folder: self._build(folder, options, self.kernels), self._open_sessions)
 
     def _open_sessions(self, folder: Path) -> dict[str, Session]:
         self._graph_folder = folder

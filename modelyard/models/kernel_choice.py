@@ -16,6 +16,8 @@ def choose_kernels(options: LoadOptions, device: Device, *, exported: bool) -> K
         obstacle = "an export holds portable graphs. Load the source model instead"
     elif device.kind != "cpu" or providers - {CPU_PROVIDER}:
         obstacle = "native kernels run on the CPU provider alone. Use device='cpu', and no other provider"
+    elif options.session_options.get("optimized_model_filepath"):
+        obstacle = "optimized_model_filepath asks for a file that other programs can open"
     elif not kernels.support().library:
         obstacle = kernels.support().reason
     else:

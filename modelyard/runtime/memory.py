@@ -4,6 +4,7 @@ import contextlib
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from modelyard.errors import DeviceError
 from modelyard.runtime.cgroups import group_folders
@@ -16,17 +17,28 @@ _FILES = {
 }
 
 
+class Memory(NamedTuple):
+    """In bytes."""
+
+    free: int
+    total: int
+
+
 def cache_budget(device: Device, weights: int) -> int:
-    """The default for the attention cache, in bytes: half of what the weights leave free, and an eighth at least."""
-    free = free_memory() if device.kind == "cpu" else gpu_memory(device.number)
-    return max((free - weights) // 2, free // 8)
+    """The default for the attention cache: half of what the weights leave free.
+
+    It is an eighth of all the memory at least, so that a short squeeze while a model loads does not limit it for good.
+    """
+    free, total = host_memory() if device.kind == "cpu" else [gpu_memory(device.number)] * 2
+    return max((free - weights) // 2, total // 8)
 
 
-def free_memory(root: Path = Path("/")) -> int:
-    """What this process could still take, within its container's limit."""
+def host_memory(root: Path = Path("/")) -> Memory:
+    """Within this process's container."""
     import psutil
 
-    return min([psutil.virtual_memory().available, *_left_in_groups(root)])
+    system = psutil.virtual_memory()
+    return Memory(*map(min, zip(Memory(system.available, system.total), *_of_groups(root), strict=True)))
 
 
 def reserve(size: int) -> mmap.mmap:
@@ -37,10 +49,11 @@ def reserve(size: int) -> mmap.mmap:
         raise DeviceError(f"No memory for a cache of {size / 1e6:,.0f} MB. Lower attention_cache_mb.") from error
 
 
-def _left_in_groups(root: Path) -> Iterator[int]:
+def _of_groups(root: Path) -> Iterator[Memory]:
     for version, folder in group_folders("memory", root):
         limit, usage, cached = _FILES[version]
         with contextlib.suppress(OSError, ValueError):  # no limit is "max"
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             used = int((folder / usage).read_text()) - sum(int(stats.get(key, 0)) for key in cached)
-            yield max(0, int((folder / limit).read_text()) - used)
+            total = int((folder / limit).read_text())
+            yield Memory(max(0, total - used), total)

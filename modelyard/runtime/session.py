@@ -62,11 +62,13 @@ class Session:
         if missing := [name for name, _ in providers if name not in self._session.get_providers()]:
             raise DeviceError(f"{missing[0]} did not start. Run `modelyard doctor` to see what is missing.")
         self.inputs = {port.name: _port(port) for port in self._session.get_inputs()}
-        self.optional_inputs = {port.name for port in self._session.get_overridable_initializers()}
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.outputs = {port.name: _port(port) for port in self._session.get_outputs()}
         for results in tuned:
             self._tune(results, options.tuning_results)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._session.get_modelmeta().custom_metadata_map)
 
     def run(self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None) -> list[Array]:
         self._owner.check()

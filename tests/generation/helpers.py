@@ -146,3 +146,10 @@ def sentencepiece_backend():
     state = json.loads(backend.to_str())
     del state["added_tokens"][3:]  # the bytes stay in the vocabulary, and are not special
     return Tokenizer.from_str(json.dumps(state))
+
+
+def row_error():
+    """How much larger the error of a portable graph's integer rows is here. On x86 without VNNI they lose a bit."""
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    return 2 if features["AVX2"] and not features["AVX512VNNI"] else 1

@@ -130,6 +130,18 @@ def test_only_a_request_that_could_never_fit_is_refused(tiny_llama, kernels):
     assert pipe("Hi", max_new_tokens=3)["finish_reason"] == "length"
 
 
+def test_samples_that_have_ended_take_no_room(tiny_llama, kernels):
+    model = load(tiny_llama, kernels=kernels, attention_cache_mb=BLOCK_MB * 8).model
+    request = submit(model, [9], temperature=1, seed=0, num_return_sequences=4, max_new_tokens=100, eos_token_id=[2])
+    ends = iter([2, 2, 2])
+
+    def end_three(tokens, scores):
+        scores[2] = 1e4 if len(tokens) == 5 and next(ends, None) else -np.inf
+
+    request.search.rules.append(end_three)
+    assert sorted(map(len, finish(model, request)[0])) == [4, 4, 4, 100]
+
+
 def test_one_long_request_among_many_short_ones_fails_none(tmp_path, kernels, monkeypatch):
     shape = {"num_hidden_layers": 28, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
     save_causal(tmp_path, hidden_size=8, intermediate_size=8, max_position_embeddings=2048, **shape)

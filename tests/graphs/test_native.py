@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
-from modelyard import build_pipeline
+from modelyard import build_pipeline, kernels
 from modelyard.errors import ConfigError, DeviceError, ModelError
-from modelyard.graphs import Heads, Rotary
+from modelyard.graphs import Heads, Linear, Rotary
 from modelyard.graphs.native.packing import Format, exact_format
 from modelyard.kernels import VARIABLE, Support, support
 from modelyard.models import CausalModel, EncoderModel, Settings
@@ -164,8 +164,8 @@ SCORINGS = [{}, {"rotary": ROTARY}, {"window": 4}, {"soft_cap": 0.7}, {"biased":
 @pytest.mark.parametrize("scoring", [*SCORINGS, {key: each[key] for each in SCORINGS for key in each}], ids=" ".join)
 def test_both_kinds_of_graph_attend_alike(tiny_llama, base, scoring):
     native, portable = (
-        outputs(custom(tiny_llama, lambda g, x: attend(g, x, **scoring), base, kernels=kernels))
-        for kernels in ("native", "portable")
+        outputs(custom(tiny_llama, lambda g, x: attend(g, x, **scoring), base, kernels=kind))
+        for kind in ("native", "portable")
     )
     np.testing.assert_allclose(native, portable, atol=2e-4)
     plain = outputs(custom(tiny_llama, attend, base))
@@ -182,6 +182,7 @@ def twice_read(g, x):
     return g.activation(y, "gelu") * y + normed
 
 
+ONE_OUTPUT = Linear("one", np.linspace(-1, 1, 64, dtype=np.float32)[None])
 UNUSUAL = {
     "values that are read twice": twice_read,
     "two activations": lambda g, x: g.activation(g.activation(project(g, x), "silu"), "relu"),
@@ -193,6 +194,8 @@ UNUSUAL = {
     "two residuals": lambda g, x: x + project(g, x) + x,
     "a sum that broadcasts": lambda g, x: project(g, x) + g.op("Tanh", g.constant(np.ones(64))),
     "a product that broadcasts": lambda g, x: project(g, g.constant(np.ones((1, 64)))) + x + project(g, x),
+    "a sum with a mean": lambda g, x: x + project(g, g.op("ReduceMean", x, g.constant(np.array([0])))),
+    "a sum with one feature": lambda g, x: g.op("Add", x, g.linear(x, ONE_OUTPUT)),
     "a bare QuickGelu": lambda g, x: g.op("com.microsoft:QuickGelu", project(g, x)),
 }
 
@@ -201,6 +204,27 @@ UNUSUAL = {
 def test_fusion_changes_no_forward_pass(tiny_llama, forward):
     native, portable = (outputs(custom(tiny_llama, forward, EncoderModel, kernels=k)) for k in ("native", "portable"))
     np.testing.assert_allclose(native, portable, atol=1e-5)
+
+
+def test_int4_takes_a_gate_that_broadcasts(tiny_llama):
+    def forward(g, x):
+        normed = g.rms_norm(x, "input_layernorm", 0.1)
+        return project(g, g.op("Mul", project(g, normed), g.activation(g.linear(normed, ONE_OUTPUT), "silu")), "o")
+
+    exact, rounded = (outputs(custom(tiny_llama, forward, CausalModel, precision=name)) for name in ("fp32", "int4"))
+    assert np.linalg.norm(rounded - exact) < 0.3 * np.linalg.norm(exact)
+
+
+def test_a_library_that_does_not_load_is_the_reason_for_a_portable_graph(tmp_path, monkeypatch):
+    (tmp_path / support().library.name).write_text("not a library")
+    monkeypatch.setattr(kernels, "LIBRARIES", tmp_path)
+    found = kernels._support.__wrapped__("")
+    assert (found.library, "do not load" in found.reason) == (None, True)
+
+
+def test_a_graph_that_the_runtime_saves_is_portable(tiny_llama, tmp_path):
+    saving = {"optimized_model_filepath": str(tmp_path / "saved.onnx")}
+    assert load(tiny_llama, session_options=saving).model.kernels == "portable"
 
 
 def test_only_auto_falls_back_for_a_bias_that_kernels_cannot_apply(tiny_llama):

@@ -11,7 +11,7 @@ from modelyard.graphs.portable.products import RowProducts
 from modelyard.runtime.devices import Device
 from modelyard.runtime.session import Session
 from tests.checkpoints import CORPUS, save_causal
-from tests.generation.helpers import kl_divergence, load, random_tokens, reference_logits
+from tests.generation.helpers import kl_divergence, load, random_tokens, reference_logits, row_error
 
 
 def product(folder, weight, bias=None):
@@ -61,7 +61,9 @@ def test_a_portable_model_has_its_weights_once_and_an_export_keeps_them(tmp_path
     monkeypatch.setattr("modelyard.models.causal.SMALL_CHECKPOINT", 10**9 * small)
     reference, ids = save_causal(tmp_path / "source"), random_tokens(64)
     pipe = load(tmp_path / "source", precision="int8", max_new_tokens=8, kernels="portable")
-    assert kl_divergence(reference_logits(reference, ids), pipe.model.logits(ids, step=1)) < 3e-3
+    assert kl_divergence(reference_logits(reference, ids), pipe.model.logits(ids, step=1)) < 3e-3 * (
+        1 if small else row_error()
+    )
     pipe.export(tmp_path / "export", external_data=False)
     [graph] = (tmp_path / "export").glob("*.onnx*")
     assert op in {node.op_type for node in onnx.load(graph).graph.node}

@@ -28,7 +28,8 @@ def pipe(tiny_llama):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_folder_stands_alone(tiny_llama, tmp_path, monkeypatch, method, precision):
     source = shutil.copytree(tiny_llama, tmp_path / "source")
-    pipe = build_pipeline(TASK, source, device="cpu", precision=precision, threads=1, max_new_tokens=5)
+    kernels = "portable" if (method, precision) == ("export", "int8") else "auto"  # the two kinds round differently
+    pipe = build_pipeline(TASK, source, device="cpu", precision=precision, kernels=kernels, threads=1, max_new_tokens=5)
     expected = pipe(["fox", CHAT])
     getattr(pipe, method)(tmp_path / "new/out")
     shutil.rmtree(source)

@@ -1,5 +1,6 @@
 """Published checkpoints, against transformers."""
 
+import numpy as np
 import pytest
 
 from modelyard.errors import InputError
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.real
 
 PROMPTS = ["Hi", "The quick brown fox jumps over the"]
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
-MOST_KL = {GPT2: {"int8": 0.01}, SMOLLM2: {"fp16": 0.001, "int8": 0.01, "int4": 0.5}}
+MOST_KL = {GPT2: {"int8": 0.01}, SMOLLM2: {"fp16": 0.001, "int8": 0.01, "int4": 0.15}}
 AWKWARD = [
     "In 2024, 1234567 people paid $3.50",
     "  two  spaces \n\n\ttab\r\n ",
@@ -115,4 +116,6 @@ def test_lower_precisions_keep_their_quality_on_wikitext(name, pipe, test_data):
     exact = pipe.model.logits(ids)
     for precision, most in MOST_KL[name].items():
         with load(name, precision=precision) as lower:
-            assert 0 < kl_divergence(exact, lower.model.logits(ids)) <= most, precision
+            logits = lower.model.logits(ids)
+        assert not np.array_equal(logits, exact)  # fp16 changes only the smallest weights of a bf16 checkpoint
+        assert kl_divergence(exact, logits) <= most, precision

@@ -68,7 +68,8 @@ def test_the_task_from_python(installed, bert, tmp_path):
         pipe.save_pretrained("saved")
         pipe.export("export")
         shutil.rmtree(source)
-        assert build_pipeline(model="saved")(text) == build_pipeline(model="export")(text) == result
+        assert build_pipeline(model="saved")(text) == result
+        assert build_pipeline(model="export")(text) == build_pipeline(model="saved", kernels="portable")(text)
         print(json.dumps([phrases, [each["score"] for each in result["keywords"]], scores]))
     """
     phrases, scores, cosines = json.loads(run_python(code, bert, TEXT, env=installed, cwd=tmp_path))

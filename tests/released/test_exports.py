@@ -25,5 +25,5 @@ def test_a_released_export_opens(released, name, tmp_path):
     assert expected
     with build_pipeline(model=released / name) as pipe:
         assert answer(pipe) == pytest.approx(expected, abs=0.05)  # rounding to 8 bits differs between processors
-        pipe.save_pretrained(tmp_path)
+        pipe.export(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (released / name).iterdir()}

@@ -15,27 +15,28 @@ def under(folder, files):
 
 
 @pytest.mark.parametrize(
-    ("groups", "files", "free"),
+    ("groups", "files", "free", "total"),
     [
-        ("", {}, 5000),
-        ("0::/\n", under(".", {**V2, "memory.max": "max\n"}), 5000),
-        ("0::/\n", under(".", {**V2, "memory.max": "1000\n"}), 600),
+        ("", {}, 5000, 6000),
+        ("0::/\n", under(".", {**V2, "memory.max": "max\n"}), 5000, 6000),
+        ("0::/\n", under(".", {**V2, "memory.max": "1000\n"}), 600, 1000),
         (
             "0::/pod/job\n",
             under("pod/job", {**V2, "memory.max": "max"}) | under("pod", {**V2, "memory.max": "900"}),
             500,
+            900,
         ),
-        ("4:memory:/job\n", under("memory/job", {**V1, "memory.limit_in_bytes": "1000\n"}), 500),
-        ("4:memory:/job\n", under("memory/job", {**V1, "memory.limit_in_bytes": f"{2**63 - 4096}\n"}), 5000),
+        ("4:memory:/job\n", under("memory/job", {**V1, "memory.limit_in_bytes": "1000\n"}), 500, 1000),
+        ("4:memory:/job\n", under("memory/job", {**V1, "memory.limit_in_bytes": f"{2**63 - 4096}\n"}), 5000, 6000),
     ],
 )
-def test_free_memory_stays_within_a_containers_limit(tmp_path, monkeypatch, groups, files, free):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000))
+def test_free_memory_stays_within_a_containers_limit(tmp_path, monkeypatch, groups, files, free, total):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000, total=6000))
     write(tmp_path, {"proc/self/cgroup": groups, **files})
-    assert memory.free_memory(tmp_path) == free
+    assert memory.host_memory(tmp_path) == (free, total)
 
 
-@pytest.mark.parametrize(("weights", "budget"), [(0, 4000), (2000, 3000), (9000, 1000)])
+@pytest.mark.parametrize(("weights", "budget"), [(0, 4000), (2000, 3000), (9000, 1500)])
 def test_the_default_budget_leaves_room_for_the_weights(monkeypatch, weights, budget):
-    monkeypatch.setattr(memory, "free_memory", lambda: 8000)
+    monkeypatch.setattr(memory, "host_memory", lambda: (8000, 12_000))
     assert memory.cache_budget(CPU, weights) == budget

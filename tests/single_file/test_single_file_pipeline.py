@@ -51,7 +51,7 @@ def test_results_are_the_ordinary_pipelines(multilingual, pipe, options, timesta
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_a_lower_precision_is_kept(english, tmp_path, precision):
-    with build_pipeline(TASK, english.source, precision=precision, device="cpu") as ordinary:
+    with build_pipeline(TASK, english.source, precision=precision, device="cpu", kernels="portable") as ordinary:
         ordinary.export(path := tmp_path / "small.onnx", single_file=True)
         wanted = ordinary(sound(), timestamps=False, **PLAIN)["text"]
     assert run(session_of(path), wav(sound())) == [wanted]

@@ -132,10 +132,10 @@ def test_what_a_checkpoint_cannot_do_is_refused(pipes):
     "settings",
     [{"language": "spanish", "task": "translate"}, {"forced_decoder_ids": [[1, ID["es"]], [2, ID["translate"]]]}],
 )
-def test_a_fine_tuned_checkpoint_keeps_its_language_and_task(settings, saved, pipes, tmp_path):
+def test_a_fine_tuned_checkpoint_keeps_its_language_and_task(settings, saved, pipes, tmp_path, kernels):
     shutil.copytree(saved["turbo"][0], folder := tmp_path / "tuned")
     edit(folder / "generation_config.json", **settings)
-    with build_pipeline(TASK, folder, device="cpu", threads=1, **PLAIN) as pipe:
+    with build_pipeline(TASK, folder, device="cpu", threads=1, kernels=kernels, **PLAIN) as pipe:
         assert pipe(CLIPS[0]) == pipes["turbo"](CLIPS[0], language="es", translate=True)
         assert pipe(CLIPS[0], language="auto", translate=False) == pipes["turbo"](CLIPS[0])
 

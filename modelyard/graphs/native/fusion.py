@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from modelyard.graphs.graph import Graph, Node, Value
 from modelyard.graphs.native.input_sizes import ACTIVATIONS
-from modelyard.graphs.native.operators import LINEAR, NORM
+from modelyard.graphs.native.operators import ATTENTION, LINEAR, NORM
 
 _X, _WEIGHTS, _GATED, _GAIN, _SHIFT, _RESIDUAL = range(6)  # Linear's inputs
+_KEEPING_ROWS = {LINEAR, NORM, ATTENTION, *ACTIVATIONS, "Split", "Mul"}
 _LONGEST_BRANCH = 12  # nodes between the two ends of a residual connection
 _QUICK_GELU_ALPHA = 1.702  # where a node gives none
 
@@ -73,7 +74,7 @@ def _gate(node: Node, readers: _Readers) -> None:
 def _residual(node: Node, readers: _Readers) -> None:
     for first, second in _both_orders(node, "Add"):
         linear = readers.private(first, LINEAR)
-        if linear and not linear.inputs[_RESIDUAL] and _same_rows(linear.inputs[_X], second):
+        if linear and not linear.inputs[_RESIDUAL] and _same_shape(linear, second):
             _become(node, linear)
             node.inputs[_RESIDUAL] = second
             return
@@ -85,13 +86,16 @@ def _norm(node: Node, readers: _Readers) -> None:
         node.attributes |= norm.attributes
 
 
-def _same_rows(value: Value | None, earlier: Value | None) -> bool:
-    """Whether `value` comes from `earlier`, and so has its rows. A sum of others may count on broadcasting."""
+def _same_shape(linear: Node, earlier: Value | None) -> bool:
+    """Whether a product's result is sure to have the shape of a value that it comes from. Other sums may broadcast."""
+    value, attended = linear.inputs[_X], False
     for _ in range(_LONGEST_BRANCH):
-        if value is earlier or not (value and value.producer):
+        node = value and value.producer
+        if value is earlier or not node or not (attended or node.op in _KEEPING_ROWS):
             break
-        value = value.producer.inputs[0]
-    return value is earlier
+        attended |= node.op == ATTENTION  # it has a row for each token, however its inputs were reshaped on the way
+        value = node.inputs[0]
+    return earlier is not None and value is earlier and earlier.width == linear.attributes["features"]
 
 
 def _both_orders(node: Node, op: str) -> list[list[Value | None]]:

@@ -3,6 +3,8 @@
 A weight's rounding error is multiplied by its input, and in most models a few of these inputs dwarf the rest.
 """
 
+import functools
+
 import numpy as np
 
 from modelyard.graphs.graph import Array, Value
@@ -30,8 +32,8 @@ class InputSizes:
         """Relative to the median. None unless the value comes from a norm, through products, activations and gates."""
         node = value and value.producer
         if node and (node.op in ACTIVATIONS or node.op == "Mul"):
-            factors = [self.of(each) for each in node.inputs]
-            sizes = None if any(each is None for each in factors) else np.prod(np.array(factors), axis=0)
+            factors = [known for known in map(self.of, node.inputs) if known is not None]
+            sizes = functools.reduce(np.multiply, factors) if len(factors) == len(node.inputs) else None
         else:
             sizes = self._outputs.get(value)
         return sizes / np.median(sizes) if sizes is not None and 0 < np.median(sizes) < np.inf else None

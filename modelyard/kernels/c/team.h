@@ -1,6 +1,6 @@
 // The session's threads, kept together for many short jobs. One leads, and the others help with each job's tasks.
 //
-// A token's products take about 20 microseconds each, so handing every one to ONNX Runtime's pool would cost a quarter
+// A token's products take about 20 microseconds each, so handing every one to ONNX Runtime's pool would cost a fifth
 // of the time. And between two jobs a helper can already fetch the next weights, which keeps the memory busy.
 #pragma once
 
