@@ -4,6 +4,7 @@ import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from modelyard import build_pipeline
@@ -21,9 +22,9 @@ def released(tmp_path_factory):
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_released_export_opens(released, name, tmp_path):
-    expected = json.loads((released / f"{name}.json").read_text())
-    assert expected
+    expected = np.array(json.loads((released / f"{name}.json").read_text()))
+    share = 1e-5 if name.endswith("fp32") else 0.1  # rounding to 8 bits differs between processors
     with build_pipeline(model=released / name) as pipe:
-        assert answer(pipe) == pytest.approx(expected, abs=0.05)  # rounding to 8 bits differs between processors
+        assert np.linalg.norm(answer(pipe) - expected) < share * np.linalg.norm(expected)
         pipe.export(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in (released / name).iterdir()}

@@ -6,6 +6,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from modelyard import build_pipeline
 from tests.checkpoints import CORPUS, save_causal
 from tests.encoder_checkpoints import save_bert, save_t5
@@ -33,11 +35,14 @@ EXPORTS = {
 
 
 def answer(pipe):
-    if pipe.task == "auto-speech-recognition":
-        segments = pipe(sound(0, 1.5), no_speech_threshold=None, timestamps=False)["segments"]
-        return [token for segment in segments for token in segment["token_ids"]][:4]
-    result = pipe(CORPUS[0][:12])
-    return result["token_ids"] if "token_ids" in result else result["text_embedding"].tolist()
+    """Numbers, and not tokens: a near tie can fall either way on another processor."""
+    if pipe.task == "sentence-embedding":
+        return pipe(CORPUS[0])["text_embedding"].tolist()
+    source = [5, 6, 7] if pipe.task == "text2text-generation" else None
+    if hears := pipe.task == "auto-speech-recognition":
+        source = pipe.model.hidden_states(np.sin(np.arange(80 * 200, dtype=np.float32)).reshape(80, 200))
+    assert "text" in pipe(sound() if hears else CORPUS[0])
+    return pipe.model.logits(list(range(10, 20)), source)[:, :30].tolist()
 
 
 def main(path):
