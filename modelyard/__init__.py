@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from modelyard import moved
 from modelyard.errors import ModelyardError, ModelyardWarning
 from modelyard.tasks import OutputKeys, Tasks
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from modelyard.verification import verify
 
 __version__ = "0.1.0"
+
+moved.install()
 
 __all__ = [
     "Model",

@@ -13,7 +13,7 @@ from modelyard.cli.console import note
 from modelyard.tasks import spec_of
 
 STDIN = "-"
-_SUFFIXES_BY_FIELD = {"audio": "modelyard.preprocessors.audio:AUDIO_SUFFIXES"}
+_SUFFIXES_BY_FIELD = {"audio": "modelyard.preprocessors.audio.preprocessor:AUDIO_SUFFIXES"}
 
 
 class Source(NamedTuple):

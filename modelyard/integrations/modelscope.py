@@ -12,7 +12,7 @@ from modelyard.config import FolderConfig, field_names
 from modelyard.errors import require
 from modelyard.pipelines import build_pipeline
 from modelyard.pipelines.saving import plain
-from modelyard.preprocessors.text import is_conversation
+from modelyard.preprocessors.text.preprocessor import is_conversation
 from modelyard.registry import PIPELINES
 from modelyard.tasks import OutputKeys, Tasks
 

@@ -14,7 +14,7 @@ from modelyard.errors import ConfigError, ModelError, require
 from modelyard.files import staged_file
 from modelyard.hub import LocalFolder
 from modelyard.hub.onnx_files import read_outline
-from modelyard.models.lookup import CONFIG_NAME, find_graph
+from modelyard.models.source import CONFIG_NAME, find_graph
 from modelyard.pipelines import build_pipeline
 from modelyard.runtime.devices import choose_device, wants_cuda
 from modelyard.tasks import Tasks

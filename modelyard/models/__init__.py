@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from modelyard.models.backends.onnx.graph_model import GraphModel, Settings
 from modelyard.models.base import Model
 from modelyard.models.causal import CausalModel
 from modelyard.models.encoder import EncoderModel
 from modelyard.models.encoder_decoder import EncoderDecoderModel
-from modelyard.models.graph_model import GraphModel, Settings
 
 if TYPE_CHECKING:
-    from modelyard.models.pytorch.module import TorchModel as TorchModel
+    from modelyard.models.backends.pytorch.module import TorchModel as TorchModel
 
 __all__ = ["CausalModel", "EncoderDecoderModel", "EncoderModel", "GraphModel", "Model", "Settings"]
 
@@ -19,4 +19,4 @@ def __getattr__(name: str) -> Any:
     """`TorchModel` imports torch, so it is made on first use."""
     if name != "TorchModel":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("modelyard.models.pytorch.module").TorchModel
+    return import_module("modelyard.models.backends.pytorch.module").TorchModel

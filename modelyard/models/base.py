@@ -9,7 +9,7 @@ from typing import Any, Self
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
-from modelyard.models.lookup import Source, open_source
+from modelyard.models.source import Source, open_source
 from modelyard.registry import MODELS, build_from_cfg
 from modelyard.registry.arguments import from_folder, offered
 from modelyard.runtime.devices import choose_device

@@ -7,10 +7,10 @@ from modelyard.graphs import Builder, Role, Value
 from modelyard.graphs.batch import decoder_batch
 from modelyard.graphs.graph import Graph
 from modelyard.graphs.precision import Target
-from modelyard.models.generating import GeneratingModel, output_logits
-from modelyard.models.graph_decoder import GraphDecoder
-from modelyard.models.graph_model import ExportOptions, GraphRecipe
-from modelyard.models.paged_decoder import PagedDecoder
+from modelyard.models.backends.onnx.graph_decoder import GraphDecoder
+from modelyard.models.backends.onnx.graph_generator import GeneratingModel, output_logits
+from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
+from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
 from modelyard.models.weights import Weights
 
 # In bytes. A portable graph's integer rows take more nodes than its blocks do, which only a small model feels.

@@ -10,8 +10,8 @@ from modelyard.graphs.batch import EncoderBatch
 from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
 from modelyard.hub import Repository
-from modelyard.models.graph_encoder import run_encoder
-from modelyard.models.graph_model import ExportOptions, GraphModel, GraphRecipe
+from modelyard.models.backends.onnx.graph_encoder import run_encoder
+from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphModel, GraphRecipe
 from modelyard.models.sentence_head import sentence_files
 from modelyard.models.weights import Weights
 

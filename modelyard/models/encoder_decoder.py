@@ -12,11 +12,11 @@ from modelyard.graphs import Builder, Role, Value
 from modelyard.graphs.batch import EncoderBatch, decoder_batch
 from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
-from modelyard.models.cross_decoder import CrossDecoder
-from modelyard.models.generating import GeneratingModel, output_logits
-from modelyard.models.graph_encoder import run_encoder
-from modelyard.models.graph_model import ExportOptions, GraphRecipe
-from modelyard.models.paged_decoder import PagedDecoder
+from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
+from modelyard.models.backends.onnx.graph_encoder import run_encoder
+from modelyard.models.backends.onnx.graph_generator import GeneratingModel, output_logits
+from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
+from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
 from modelyard.models.weights import Weights
 from modelyard.runtime.buffers import Buffer
 from modelyard.runtime.session import Session

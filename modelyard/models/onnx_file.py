@@ -11,7 +11,7 @@ from modelyard.errors import ConfigError, ModelError, require
 from modelyard.hub import Repository
 from modelyard.hub.onnx_files import check_data_files, read_outline
 from modelyard.models.base import Model
-from modelyard.models.lookup import CONFIG_NAME, ONNX_TYPE, find_graph
+from modelyard.models.source import CONFIG_NAME, ONNX_TYPE, find_graph
 from modelyard.registry import MODELS
 from modelyard.runtime.devices import choose_device, wants_cuda
 from modelyard.runtime.session import Session

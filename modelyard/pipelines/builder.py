@@ -13,7 +13,7 @@ from modelyard.errors import ConfigError, RegistryError, blaming
 from modelyard.hub import Repository
 from modelyard.models import Model
 from modelyard.models.base import load_model
-from modelyard.models.lookup import ONNX_TYPE, Source, folder_config_of, open_source
+from modelyard.models.source import ONNX_TYPE, Source, folder_config_of, open_source
 from modelyard.pipelines import saving
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.choice import Choice, Level, choose_pipeline, known_task

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 
 from modelyard.config import LoadOptions, check
 from modelyard.errors import ConfigError, suggest
-from modelyard.models.rank_folder import RANKS, RankFolder
+from modelyard.models.backends.ranks import Ranks
+from modelyard.models.backends.ranks.group import CALL_SECONDS
+from modelyard.models.backends.ranks.rank_folder import RANKS, RankFolder
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.calls import Call
 from modelyard.pipelines.items import attempt
-from modelyard.ranks import Ranks
-from modelyard.ranks.group import CALL_SECONDS
 
 
 class DistributedPipeline(Pipeline):
@@ -144,6 +144,6 @@ def _home_of(cls: type) -> str:
 
 
 def _hooks(*arguments: Any) -> Any:
-    from modelyard.ranks.hooks import Hooks
+    from modelyard.models.backends.ranks.hooks import Hooks
 
     return Hooks(*arguments)

@@ -12,7 +12,7 @@ from modelyard.pipelines.items import Failure, attempt
 from modelyard.pipelines.lengths import check_vocabulary
 from modelyard.preprocessors import TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
-from modelyard.preprocessors.detokenizer import Detokenizer, stop_check
+from modelyard.preprocessors.text.detokenizer import Detokenizer, stop_check
 
 DEFAULT_BATCH_SIZE = 16
 BATCHES_AHEAD = 8  # how far finished results may pile up behind a slow one

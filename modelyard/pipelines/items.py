@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelyard.errors import ModelyardError, PipelineError
-from modelyard.preprocessors.text import is_conversation
+from modelyard.preprocessors.text.preprocessor import is_conversation
 from modelyard.runtime import cancellation
 
 _SINGLE = (str, bytes, bytearray, memoryview, os.PathLike, Mapping, tuple, np.ndarray, io.RawIOBase, io.BufferedIOBase)

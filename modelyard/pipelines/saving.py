@@ -14,7 +14,7 @@ from modelyard.errors import ConfigError, ModelError, StorageError
 from modelyard.files import staged_folder, write_json
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
-from modelyard.models.lookup import folder_config_of
+from modelyard.models.source import folder_config_of
 from modelyard.preprocessors import Preprocessor
 
 

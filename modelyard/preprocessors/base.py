@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from modelyard.errors import ConfigError, RegistryError, suggest
 from modelyard.hub import Repository
-from modelyard.models import lookup
+from modelyard.models.source import open_source
 from modelyard.registry import PREPROCESSORS, build_from_cfg
 from modelyard.registry.arguments import from_folder, offered
 from modelyard.tasks import spec_of
@@ -35,7 +35,7 @@ class Preprocessor:
         Called on a subclass, it makes that class. Otherwise the folder's `configuration.json` or its task chooses one.
         """
         where: dict[str, Any] = {key: options.pop(key) for key in ("revision", "local_files_only") if key in options}
-        source = lookup.open_source({"source": name_or_path, **where})
+        source = open_source({"source": name_or_path, **where})
         if cls is Preprocessor:
             task = task or source.task()
             *before, last = steps_from_folder(source.folder_config.preprocessor, task) or [{"type": task}]

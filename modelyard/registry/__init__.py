@@ -2,8 +2,13 @@
 
 from modelyard.registry.registry import Entry, Registry, build_from_cfg
 
-PIPELINES = Registry("pipelines", builtins="modelyard.pipelines")
-MODELS = Registry("models", builtins="modelyard.models")
-PREPROCESSORS = Registry("preprocessors", builtins="modelyard.preprocessors")
+_BUILTINS = tuple(
+    f"modelyard.{package}"
+    for package in ("preprocessors", "models.architectures", "models.backends", "pipelines.tasks")
+)
+
+PIPELINES = Registry("pipelines", builtins=_BUILTINS)
+MODELS = Registry("models", builtins=_BUILTINS)
+PREPROCESSORS = Registry("preprocessors", builtins=_BUILTINS)
 
 __all__ = ["MODELS", "PIPELINES", "PREPROCESSORS", "Entry", "Registry", "build_from_cfg"]

@@ -27,10 +27,11 @@ _importing = ContextVar("importing_plugins", default=False)
 
 
 @functools.cache
-def load_builtins(package: str) -> None:
-    """Import every module of a package, so that adding a file to it is all that registering takes."""
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
-        importlib.import_module(module.name)
+def load_builtins(packages: tuple[str, ...]) -> None:
+    """Import every module of these packages, so that adding a file to one is all that registering takes."""
+    for package in packages:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+            importlib.import_module(module.name)
 
 
 def load_plugins() -> list[Plugin]:

@@ -21,13 +21,13 @@ class Entry(NamedTuple):
 class Registry:
     """Classes by group, then by name. Pipelines and models group by task, and preprocessors by field.
 
-    `builtins` names a package whose modules fill this registry. They, and installed plugins, are imported at the
+    `builtins` names the packages whose modules fill this registry. They, and installed plugins, are imported at the
     first lookup.
     """
 
-    def __init__(self, name: str, *, builtins: str | None = None) -> None:
+    def __init__(self, name: str, *, builtins: str | tuple[str, ...] | None = None) -> None:
         self.name = name
-        self._builtins = builtins
+        self._builtins = (builtins,) if isinstance(builtins, str) else builtins or ()
         self._groups: dict[str, dict[str, Any]] = {}
 
     def __repr__(self) -> str:
@@ -63,8 +63,9 @@ class Registry:
             raise RegistryError('A group and a name are strings: write @REGISTRY.register_module("task", "name").')
 
         def register(cls: _Class) -> _Class:
-            if self._builtins and not cls.__module__.startswith(f"{self._builtins}."):
-                load_builtins(self._builtins)  # so that a clash is always blamed on the newcomer
+            # A clash is blamed on the newcomer. A package that is being imported cannot be loaded from within.
+            root = cls.__module__.partition(".")[0]
+            load_builtins(tuple(package for package in self._builtins if package.partition(".")[0] != root))
             name = module_name or cls.__name__
             group = self._groups.setdefault(group_key, {})
             if not force and group.get(name, cls) is not cls:

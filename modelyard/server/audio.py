@@ -8,7 +8,7 @@ from fastapi import Form, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from modelyard.pipelines.languages import LANGUAGES
+from modelyard.preprocessors.audio.languages import LANGUAGES
 from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router
 from modelyard.server.errors import ApiError, naming

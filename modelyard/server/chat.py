@@ -7,9 +7,9 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router, strings
+from modelyard.server.choices import Answer, Choices, FinishReason, Generation
 from modelyard.server.errors import ApiError
 from modelyard.server.events import ALSO_STREAMS, EventStream
-from modelyard.server.generating import Answer, Choices, FinishReason, Generation
 from modelyard.server.served import TheService
 from modelyard.tasks import Tasks
 

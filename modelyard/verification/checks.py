@@ -13,13 +13,17 @@ from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Array
 from modelyard.hub import open_repository
 from modelyard.models import EncoderDecoderModel, EncoderModel, Model
-from modelyard.models.generating import GeneratingModel
-from modelyard.models.pytorch.architectures import TransformersEncoder, TransformersGenerator, TransformersSeq2Seq
+from modelyard.models.backends.onnx.graph_generator import GeneratingModel
+from modelyard.models.backends.pytorch.auto_models import (
+    TransformersEncoder,
+    TransformersGenerator,
+    TransformersSeq2Seq,
+)
 from modelyard.pipelines import Pipeline
-from modelyard.pipelines.sentence_embedding import SentenceEmbeddingPipeline
-from modelyard.pipelines.speech_recognition import SpeechRecognitionPipeline
+from modelyard.pipelines.tasks.sentence_embedding import SentenceEmbeddingPipeline
+from modelyard.pipelines.tasks.speech.recognition import SpeechRecognitionPipeline
 from modelyard.preprocessors import Preprocessor, TextPreprocessor
-from modelyard.preprocessors.audio import AudioPreprocessor
+from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor
 from modelyard.preprocessors.base import steps_of
 from modelyard.verification.references import Reference, Rows
 from modelyard.verification.report import TOLERANCES, Check, Report, Tolerance, VerificationError

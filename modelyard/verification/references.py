@@ -9,8 +9,8 @@ import numpy as np
 
 from modelyard.errors import require
 from modelyard.graphs.graph import Array
-from modelyard.models.pytorch.library import blamed, import_transformers, load_pretrained, quiet
-from modelyard.models.pytorch.placement import import_torch
+from modelyard.models.backends.pytorch.library import blamed, import_transformers, load_pretrained, quiet
+from modelyard.models.backends.pytorch.placement import import_torch
 
 Rows = Sequence[Sequence[int]]
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from modelyard.graphs.graph import Array
-from modelyard.pipelines.speech_recognition import SpeechRecognitionPipeline
-from modelyard.preprocessors.audio_signals import Recording
-from modelyard.preprocessors.log_mel import RATE, Samples
+from modelyard.pipelines.tasks.speech.recognition import SpeechRecognitionPipeline
+from modelyard.preprocessors.audio.log_mel import RATE, Samples
+from modelyard.preprocessors.audio.signals import Recording
 from modelyard.verification.references import Reference
 from modelyard.verification.report import TOLERANCES, Check, Tolerance
 

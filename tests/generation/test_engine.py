@@ -55,7 +55,7 @@ def assert_greedy(reference, *requests):
 @pytest.fixture(params=["host", "device"])
 def _either_buffer(request, monkeypatch):
     if request.param == "device":
-        monkeypatch.setattr("modelyard.models.graph_decoder.allocate", DeviceBuffer)
+        monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", DeviceBuffer)
 
 
 @pytest.mark.usefixtures("_either_buffer")

@@ -6,8 +6,8 @@ import pytest
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
-from modelyard.models.graph_decoder import GraphDecoder
-from modelyard.models.paged_decoder import PagedDecoder
+from modelyard.models.backends.onnx.graph_decoder import GraphDecoder
+from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
 from modelyard.runtime.buffers import DeviceBuffer
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.encoder_checkpoints import save_t5
@@ -56,7 +56,7 @@ def test_a_conversation_is_the_same_with_and_without_reuse(tmp_path, model_type,
 
 def test_the_copies_that_a_gpu_would_make_give_the_same(tiny_llama, monkeypatch):
     expected = converse(load(tiny_llama, prefix_cache_mb=0))
-    monkeypatch.setattr("modelyard.models.graph_decoder.allocate", DeviceBuffer)
+    monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", DeviceBuffer)
     assert_same(converse(load(tiny_llama, kernels="portable")), expected)
 
 

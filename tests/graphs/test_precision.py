@@ -44,7 +44,8 @@ def test_each_precision_stays_close_on_cpu_kernels(
     tmp_path, monkeypatch, model_type, settings, precision, target, kernels
 ):
     monkeypatch.setattr(
-        "modelyard.models.graph_model.Target", lambda precision, _, kernels: Target(precision, target, kernels)
+        "modelyard.models.backends.onnx.graph_model.Target",
+        lambda precision, _, kernels: Target(precision, target, kernels),
     )
     reference = save_causal(tmp_path, model_type, **settings)
     pipe = load(tmp_path, precision=precision, kernels=kernels)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from modelyard.generation import GenerationOptions, Request
-from modelyard.models import cross_decoder, graph_decoder
+from modelyard.models.backends.onnx import cross_decoder, graph_decoder
 from modelyard.runtime.buffers import DeviceBuffer, HostBuffer
 from tests.encoder_checkpoints import TEXT2TEXT, TEXTS, V1_1, load, random_rows, save_t5
 

@@ -4,8 +4,8 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError
-from modelyard.models.bert import Bert
-from modelyard.models.llama import Llama
+from modelyard.models.architectures.bert import Bert
+from modelyard.models.architectures.llama import Llama
 from modelyard.registry import MODELS
 from tests.encoder_checkpoints import save_bert
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from modelyard.errors import ModelError
-from modelyard.models.t5 import distance_buckets
+from modelyard.models.architectures.t5 import distance_buckets
 from tests.encoder_checkpoints import (
     FEATURES,
     TEXT2TEXT,

@@ -12,8 +12,8 @@ import modelyard
 from modelyard import ModelyardWarning, build_pipeline
 from modelyard.errors import ConfigError, DeviceError, InputError, ModelError, PipelineError, RegistryError
 from modelyard.generation import Feed
-from modelyard.models.llama import Llama
-from modelyard.models.pytorch.decoder import TorchDecoder
+from modelyard.models.architectures.llama import Llama
+from modelyard.models.backends.pytorch.decoder import TorchDecoder
 from tests.encoder_checkpoints import FEATURES, SENTENCES, TEXT2TEXT, assert_close, load, save_sentence_files, save_t5
 from tests.generation.helpers import (
     EOS,

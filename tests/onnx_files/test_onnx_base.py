@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from modelyard import ModelyardWarning, build_pipeline
 from modelyard.errors import ConfigError, InputError, ModelError, PipelineError
-from modelyard.pipelines.onnx_base import OnnxPipeline
+from modelyard.pipelines.tasks.onnx_base import OnnxPipeline
 from tests.onnx_files.graphs import WEIGHTS, rows, write
 
 SCALED = "(float[n, m] x, float scale) => (float[n, m] y, float[n] total) <int64[1] one = {1}> "

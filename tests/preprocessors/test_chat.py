@@ -194,7 +194,7 @@ def test_variables_cannot_make_a_template_fill_memory(with_template, template):
     ],
 )
 def test_a_conversation_cannot_keep_a_template_busy(with_template, template, monkeypatch):
-    monkeypatch.setattr("modelyard.preprocessors.metered_sandbox.MAX_SECONDS", 0.05)
+    monkeypatch.setattr("modelyard.preprocessors.text.metered_sandbox.MAX_SECONDS", 0.05)
     with pytest.raises(InputError, match=r"limit of 0\.05 seconds"):
         with_template(template)(HELLO * 2000, chat_template_kwargs={"n": 100_000, "depth": 60})
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelyard.preprocessors.detokenizer import Detokenizer, stop_check
+from modelyard.preprocessors.text.detokenizer import Detokenizer, stop_check
 from tests.checkpoints import VOCABULARY_SIZE, tiny_tokenizer
 from tests.generation.helpers import sentencepiece_backend
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from modelyard.errors import InputError
-from modelyard.preprocessors.jieba import TextGenerationJiebaPreprocessor
+from modelyard.preprocessors.text.jieba import TextGenerationJiebaPreprocessor
 from tests.checkpoints import CORPUS
 from tests.generation.helpers import dictate, load, streamed
 from tests.gpt3_checkpoints import CHINESE, chinese_tokenizer

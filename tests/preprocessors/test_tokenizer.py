@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from modelyard.preprocessors import Tokenizer
-from modelyard.preprocessors.jieba import JiebaTokenizer
+from modelyard.preprocessors.text.jieba import JiebaTokenizer
 from tests.gpt3_checkpoints import chinese_tokenizer
 
 

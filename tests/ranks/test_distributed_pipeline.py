@@ -14,8 +14,8 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, DeviceError, InputError, ModelyardWarning, PipelineError
+from modelyard.models.backends.ranks.group import place
 from modelyard.pipelines import DistributedPipeline
-from modelyard.ranks.group import place
 from modelyard.runtime.devices import CPU, Device
 from tests.ranks.toy_pipelines import Summing, assert_gone
 

@@ -9,7 +9,7 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ModelError, PipelineError
-from modelyard.ranks import exchange
+from modelyard.models.backends.ranks import exchange
 from tests.isolation import started_python
 from tests.ranks.toy_pipelines import Failing, assert_gone, processes_of
 

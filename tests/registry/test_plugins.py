@@ -61,7 +61,7 @@ def test_broken_plugins_warn_once_and_break_nothing_else(run_with):
     result, *warnings = run_with(code, **broken, shout=SHOUT).splitlines()
     assert result == "HI GPT2"
     assert [warning.partition(" failed")[0] for warning in warnings] == [f"The plugin {n!r} of acme" for n in broken]
-    assert "modelyard.models.gpt2.GPT2 has it" in warnings[-1]
+    assert "modelyard.models.architectures.gpt2.GPT2 has it" in warnings[-1]
 
 
 def test_a_plugin_may_be_imported_before_any_lookup(run_with):

@@ -67,7 +67,7 @@ def test_a_decorator_without_its_parentheses_is_refused(registry):
 
 
 def test_entries_say_who_owns_a_name():
-    assert ("text-generation", "gpt2", "modelyard.models.gpt2.GPT2") in MODELS.entries()
+    assert ("text-generation", "gpt2", "modelyard.models.architectures.gpt2.GPT2") in MODELS.entries()
     assert MODELS.entry_of(MODELS.get("gpt2", "text-generation")).name == "gpt2"
     assert PIPELINES.entry_of(Crate) is None
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
-from modelyard.pipelines.single_file.audio import features_of, samples_of
-from modelyard.pipelines.single_file.script import Script
-from modelyard.pipelines.single_file.text import byte_alphabet, texts_of
-from modelyard.preprocessors.log_mel import LogMel
+from modelyard.pipelines.tasks.speech.single_file.audio import features_of, samples_of
+from modelyard.pipelines.tasks.speech.single_file.script import Script
+from modelyard.pipelines.tasks.speech.single_file.text import byte_alphabet, texts_of
+from modelyard.preprocessors.audio.log_mel import LogMel
 from tests.single_file.whispers import encoded, session_of, sound, wav
 
 

@@ -5,7 +5,7 @@ import wave
 
 import numpy as np
 
-from modelyard.pipelines.single_file.text import byte_alphabet
+from modelyard.pipelines.tasks.speech.single_file.text import byte_alphabet
 from tests.checkpoints import CORPUS, randomize
 
 SECONDS, POSITIONS = 2, 40

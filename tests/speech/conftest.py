@@ -5,7 +5,7 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.generation import Engine
-from modelyard.preprocessors.log_mel import LogMel
+from modelyard.preprocessors.audio.log_mel import LogMel
 from tests.single_file import whispers
 from tests.speech.scripted import VOCABULARY, Script
 

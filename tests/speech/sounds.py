@@ -9,7 +9,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from modelyard.preprocessors.audio import open_audio
+from modelyard.preprocessors.audio.preprocessor import open_audio
 
 RATE = 16_000
 EXAMPLE = Path(__file__).parents[2] / "examples" / "speech.flac"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from modelyard.errors import InputError
-from modelyard.preprocessors.audio import open_audio
+from modelyard.preprocessors.audio.preprocessor import open_audio
 from tests.speech.sounds import RATE, decoded
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from modelyard.errors import InputError, ModelyardWarning
-from modelyard.preprocessors.audio import open_audio
+from modelyard.preprocessors.audio.preprocessor import open_audio
 from tests.speech.sounds import EXAMPLE, FORMS, RATE, Pipe, decoded, encoded, noise, speech, speech_as
 
 STATE_NO_LENGTH = ["a.aac", "a.ac3", "video.mpg", "video.ts"]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelyard.preprocessors.audio_windows import FRAME, windows
+from modelyard.preprocessors.audio.windows import FRAME, windows
 from tests.speech.sounds import RATE, babble, noise, silence
 
 SIZE = 30 * RATE

@@ -51,7 +51,7 @@ def test_a_clip_is_trimmed_only_where_times_are_wanted(scripted, script):
 def test_words_stay_apart_where_a_fine_tuned_model_writes_no_first_space(scripted, script, timestamps, monkeypatch):
     script.say = lambda hearing: hearing.write([(0, 1499, "".join(text for *_, text in hearing.beeps).strip())])
     assert scripted(beeps(range(40)), timestamps=timestamps)["text"] == words(range(40))
-    monkeypatch.setattr("modelyard.pipelines.speech.attempts.UNSPACED", {"es"})  # this checkpoint has no Chinese
+    monkeypatch.setattr("modelyard.pipelines.tasks.speech.attempts.UNSPACED", {"es"})  # this checkpoint has no Chinese
     assert "28 2930 31" in scripted(beeps(range(40)), timestamps=timestamps, language="es")["text"]
 
 

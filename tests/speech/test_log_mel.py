@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from modelyard.preprocessors.log_mel import LogMel
+from modelyard.preprocessors.audio.log_mel import LogMel
 from tests.speech.sounds import RATE, babble, silence, speech
 
 

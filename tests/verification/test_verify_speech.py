@@ -49,7 +49,7 @@ def test_a_quantised_model_passes_unless_its_encoder_is_wrong(monkeypatch):
 
 
 def test_wrong_features_fail(whisper, monkeypatch):
-    monkeypatch.setattr("modelyard.preprocessors.log_mel.RANGE", 7)
+    monkeypatch.setattr("modelyard.preprocessors.audio.log_mel.RANGE", 7)
     assert failures(whisper)[0] == "log-mel features"
 
 

@@ -1,0 +1,211 @@
+"""Whisper, in every size, and its English-only and distilled forms."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from modelyard.errors import ModelError
+from modelyard.generation.decoder import Feed, Logits
+from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
+from modelyard.graphs.batch import FrameBatch, decoder_batch
+from modelyard.graphs.graph import Array, Graph
+from modelyard.graphs.precision import Target
+from modelyard.models import Settings
+from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
+from modelyard.models.backends.onnx.graph_generator import GeneratingModel, output_logits
+from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
+from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
+from modelyard.models.weights import Weights
+from modelyard.registry import MODELS
+from modelyard.runtime.buffers import Buffer
+from modelyard.runtime.session import Session
+from modelyard.tasks import Tasks
+
+_EPSILON = 1e-5
+
+
+class WhisperSettings(Settings):
+    vocab_size: PositiveInt = 51_865
+    num_mel_bins: PositiveInt = 80
+    d_model: PositiveInt = 384
+    encoder_layers: PositiveInt = 4
+    encoder_attention_heads: PositiveInt = 6
+    decoder_layers: PositiveInt = 4
+    decoder_attention_heads: PositiveInt = 6
+    max_source_positions: PositiveInt = 1500
+    max_target_positions: PositiveInt = 448
+    activation_function: Activation = "gelu"
+    scale_embedding: Literal[False] = False
+    tie_word_embeddings: bool = True
+    median_filter_width: PositiveInt = 7
+
+    @property
+    def encoder_heads(self) -> Heads:
+        return Heads(self.encoder_attention_heads, self.d_model // self.encoder_attention_heads)
+
+    @property
+    def decoder_heads(self) -> Heads:
+        return Heads(self.decoder_attention_heads, self.d_model // self.decoder_attention_heads)
+
+
+@MODELS.register_module(Tasks.auto_speech_recognition, module_name="whisper")
+class Whisper(GeneratingModel):
+    """A request's context is a window's `hidden_states`.
+
+    The keys and values that the decoder reads are 2 x layers times as large, so they have a graph of their own, which
+    writes them straight into the cache.
+    """
+
+    Settings = WhisperSettings
+    settings: WhisperSettings
+    weights_prefix = "model."
+    graph_names: ClassVar[tuple[str, ...]] = ("encoder", "memory", "decoder")
+    own_generation_keys = ("forced_decoder_ids",)
+
+    @property
+    def max_positions(self) -> int:
+        return self.settings.max_target_positions
+
+    def mlp(self, g: Builder, x: Value) -> Value:
+        x = g.linear(g.layer_norm(x, "final_layer_norm", _EPSILON), "fc1", bias=True)
+        return g.linear(g.activation(x, self.settings.activation_function), "fc2", bias=True)
+
+    def self_attention(self, g: Builder, x: Value, heads: Heads) -> Value:
+        x = g.layer_norm(x, "self_attn_layer_norm", _EPSILON)
+        g = g.at("self_attn")
+        x = g.attention(g.linear(x, "q_proj", _keys(g, "k_proj"), "v_proj", bias=True), heads=heads)
+        return g.linear(x, "out_proj", bias=True)
+
+    def encode(self, g: Builder, features: Value) -> Value:
+        s, g = self.settings, g.at("encoder")
+        x = features
+        for name, stride in (("conv1", 1), ("conv2", 2)):
+            weight, bias = (g.constant(g.weight(f"{name}.{kind}"), name) for kind in ("weight", "bias"))
+            x = g.activation(g.op("Conv", x.cast(weight.dtype), weight, bias, pads=[1, 1], strides=[stride]), "gelu")
+        x = g.op("Transpose", x, perm=[0, 2, 1], width=s.d_model) + g.constant(g.weight("embed_positions.weight"))
+        x = g.op("Flatten", x, axis=2)
+        for layer in range(s.encoder_layers):
+            x = x + self.self_attention(g.at(f"layers.{layer}"), x, s.encoder_heads)
+            x = x + self.mlp(g.at(f"layers.{layer}"), x)
+        return g.layer_norm(x, "layer_norm", _EPSILON)
+
+    def memory(self, g: Builder, encoded: Value) -> dict[str, Value]:
+        """Each layer's keys and values, under the names of the decoder's inputs."""
+        states = {}
+        for layer in range(self.settings.decoder_layers):
+            inner = g.at(f"decoder.layers.{layer}.encoder_attn")
+            states[f"cross.{layer}.key"] = inner.linear(encoded, "k_proj")
+            states[f"cross.{layer}.value"] = inner.linear(encoded, "v_proj", bias=True)
+        return states
+
+    def decode(self, g: Builder, tokens: Value) -> tuple[Value, list[Value]]:
+        """The logits, and each layer's queries to the encoder."""
+        s, queries = self.settings, []
+        embedding, head = g.tied("decoder.embed_tokens", "proj_out", s.tie_word_embeddings)
+        x = g.embed(tokens, embedding, rows=s.vocab_size)
+        x = x + g.embed(g.positions, "decoder.embed_positions", rows=s.max_target_positions)
+        for layer in range(s.decoder_layers):
+            inner = g.at(f"decoder.layers.{layer}")
+            x = x + self.self_attention(inner, x, s.decoder_heads)
+            normed = inner.layer_norm(x, "encoder_attn_layer_norm", _EPSILON)
+            queries.append(inner.linear(normed, "encoder_attn.q_proj", bias=True))
+            heard = inner.cross_attention(queries[-1], heads=s.decoder_heads, length=s.max_source_positions)
+            x = x + inner.linear(heard, "encoder_attn.out_proj", bias=True)
+            x = x + self.mlp(inner, x)
+        x = g.layer_norm(x, "decoder.layer_norm", _EPSILON)
+        return g.head(x, head, gain=g.weight("decoder.layer_norm.weight")), queries
+
+    def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
+        s, frames, heads = self.settings, self.settings.max_source_positions, self.settings.decoder_heads
+
+        def encoder(graph: Graph, weights: Weights, target: Target) -> None:
+            batch = FrameBatch(graph, frames)
+            features = graph.input("input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames])
+            encoded = self.encode(Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND), features)
+            graph.output("hidden_states", batch.pad(encoded), ["batch", frames, s.d_model])
+
+        def memory(graph: Graph, weights: Weights, target: Target) -> None:
+            g = Builder(FrameBatch(graph, frames), weights, target).at(role=Role.COMPUTE_BOUND)
+            encoded = graph.input("hidden_states", target.dtype(), ["batch", frames, s.d_model])
+            for name, x in self.memory(g, graph.op("Flatten", encoded, axis=2, width=s.d_model)).items():
+                apart = graph.op(
+                    "Reshape", x.cast(target.cache_dtype), graph.ints([-1, frames, heads.count, heads.size])
+                )
+                by_head = graph.op("Transpose", apart, perm=[0, 2, 1, 3])
+                graph.output(name, by_head, ["batch", heads.count, frames, heads.size])
+
+        def decoder(graph: Graph, weights: Weights, target: Target) -> None:
+            batch = decoder_batch(graph, target)
+            logits, queries = self.decode(Builder(batch, weights, target), batch.tokens)
+            output_logits(logits)
+            graph.output("cross_queries", graph.op("Concat", *queries, axis=1), ["tokens", len(queries) * s.d_model])
+
+        return {"encoder": encoder, "memory": memory, "decoder": decoder}
+
+    def hidden_states(self, features: Array) -> Array:
+        """Encode one window: from log-mel features, [bins, 2 x frames], to [frames, width]."""
+        (states,) = self._session("encoder").run({"input_features": features[None]})
+        if not np.isfinite(states).all():
+            raise ModelError("The encoder's output is not finite. Its weights are damaged, or overflow.")
+        encoded: Array = states[0]
+        return encoded
+
+    def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
+        """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
+        memory, heads = self._session("memory"), self.settings.decoder_heads
+        cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
+        logits, queries = self._read(tokens, hidden_states, cross)
+        queries = queries.reshape(len(tokens), -1, heads.count, heads.size).astype(np.float32) * heads.score_scale
+        scores = [queries[:, layer, head] @ cross[f"cross.{layer}.key"][0, head].T for layer, head in self._aligned]
+        return np.stack(scores), logits
+
+    def _read(self, tokens: Sequence[int], hidden_states: Array, cross: Mapping[str, Array]) -> list[Array]:
+        """The logits and the queries to the encoder, in one pass and apart from the engine."""
+        session = self._session("decoder")
+        if self.kernels == "native":
+            decoder = PagedDecoder(session, self._budget, lambda _: [[tensor[0] for tensor in cross.values()]])
+            queries = np.empty((len(tokens), session.outputs["cross_queries"].shape[1]), np.float32)
+            feed = Feed(decoder.open([hidden_states])[0], tokens, len(tokens))
+            return [decoder.step([feed], {"cross_queries": queries}), queries]
+        feeds = {**cross, "input_ids": np.array([tokens], np.int64)}
+        for name, (dtype, shape) in session.inputs.items():
+            if name.startswith("past."):
+                feeds[name] = np.zeros((1, shape[1], len(tokens), shape[3]), dtype)
+        feeds["past_lengths"] = feeds["source_indices"] = np.zeros(1, np.int32)
+        feeds["input_lengths"] = feeds["logit_counts"] = np.array([len(tokens)], np.int32)
+        return session.run(feeds, ["logits", "cross_queries"])
+
+    @property
+    def _aligned(self) -> list[tuple[int, int]]:
+        """The heads that follow the speech. A distilled model may list its teacher's; then the upper layers serve."""
+        s = self.settings
+        every = [(layer, head) for layer in range(s.decoder_layers) for head in range(s.decoder_attention_heads)]
+        listed = [(layer, head) for layer, head in self.generation_config.get("alignment_heads") or ()]
+        return listed if listed and set(listed) <= set(every) else every[len(every) // 2 :]
+
+    def _new_decoder(self) -> CrossDecoder | PagedDecoder:
+        memory, decoder = self._session("memory"), self._session("decoder")
+        if self.kernels == "native":
+            return PagedDecoder(decoder, self._budget, functools.partial(_encode, memory))
+        return CrossDecoder(decoder, self._budget, functools.partial(_fill, memory))
+
+
+def _keys(g: Builder, name: str) -> Linear:
+    """Keys alone have no bias."""
+    return Linear(name, g.weight(f"{name}.weight"))
+
+
+def _encode(memory: Session, sources: Sequence[Array]) -> Iterator[list[Array]]:
+    for hidden_states in sources:
+        yield [tensor[0] for tensor in memory.run({"hidden_states": hidden_states[None]})]
+
+
+def _fill(memory: Session, cross: Buffer, sources: Mapping[int, Any]) -> None:
+    for row, hidden_states in sources.items():
+        binding = memory.bind()
+        for tensor, name in enumerate(memory.outputs):
+            binding.output(name, cross.view(tensor, 1, row))
+        binding.run({"hidden_states": hidden_states[None]})

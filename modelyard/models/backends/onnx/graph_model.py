@@ -1,0 +1,259 @@
+"""The base of models whose ONNX graphs are built from their weights."""
+
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, field_validator
+
+from modelyard import graphs
+from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
+from modelyard.config.loading import draft_section
+from modelyard.errors import ConfigError, DeviceError, ModelError
+from modelyard.files import read_settings
+from modelyard.graphs.files import graph_files, join_files, new_graph
+from modelyard.graphs.graph import Graph
+from modelyard.graphs.native.operators import NotNativeError
+from modelyard.graphs.precision import Kernels, Target
+from modelyard.hub import Repository
+from modelyard.kernels import support
+from modelyard.models.backends.onnx.kernel_choice import choose_kernels
+from modelyard.models.base import Model
+from modelyard.models.source import CONFIG_NAME
+from modelyard.models.weights import Weights, weight_files
+from modelyard.registry import MODELS
+from modelyard.runtime import graph_cache
+from modelyard.runtime.devices import CUDA_PROVIDER, Device, choose_device, parse_device
+from modelyard.runtime.session import Session
+
+GraphRecipe = Callable[[Graph, Weights, Target], None]
+
+
+class Settings(Record):
+    """The keys of `config.json` that an architecture reads.
+
+    Declare every key that changes what the model computes. Where the graph implements only some values of one, type it
+    as a `Literal` of those, so that the others are refused.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+    quantization_config: None = None
+    pruned_heads: dict[str, Any] = {}
+
+    @field_validator("quantization_config", "pruned_heads", mode="before")
+    @classmethod
+    def _absent(cls, value: Any) -> Any:
+        if value:
+            raise ValueError("modelyard builds from whole, unquantised weights; use those, with `precision`")
+        return value
+
+
+class ExportOptions(Record):
+    external_data: bool | None = True
+    """Whether weights get a file of their own, which loads faster. None: only if they do not fit in the graph's."""
+
+
+class GraphModel(Model):
+    """Builds its graphs on first use, keeps them in the graph cache, and opens exported ones as they are."""
+
+    Settings: ClassVar[type[Settings]] = Settings
+    settings: Any
+
+    weights_prefix: ClassVar[str] = ""
+    """What some checkpoints put before every tensor's name, such as `model.`."""
+
+    unused_weights: ClassVar[tuple[str, ...]] = ()
+    """Patterns of tensors that are rightly left out. Any other that no graph reads means an unsupported setting."""
+
+    ExportOptions: ClassVar[type[ExportOptions]] = ExportOptions
+    graph_names: ClassVar[tuple[str, ...]]
+    optional_graph_names: ClassVar[tuple[str, ...]] = ()
+    unused_graph_names: ClassVar[tuple[str, ...]] = ()
+    """Graphs that older exports hold. They are copied with the rest, and never run."""
+
+    fp32_on_cuda: ClassVar[bool] = True
+    generation_keys: ClassVar[tuple[str, ...]] = ()
+    """Which of the load keys that serve only generation it has a use for."""
+
+    def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
+        super().__init__(model_dir, device="cpu", **options)
+        self._options = self._checked(options, "model")
+        self._folder = Path(model_dir).absolute()
+        folder_config = FolderConfig.read(self._folder)
+        self._export = folder_config.export
+        self._check_exported_graphs(folder_config)
+        self.checkpoint_config = self.read_config(self.repository)
+        self.settings = self.settings_of(self.checkpoint_config, self._folder)
+        self._device, self.precision = self._place(device)
+        self.device = str(self._device)
+        self.kernels = choose_kernels(self._options, self._device, exported=bool(self._export))
+        self.sessions = self._open_sessions(self._folder) if self._export else self._open_or_fall_back()
+
+    def recipes(self, options: Any) -> Mapping[str, GraphRecipe]:
+        """How to build each of `graph_names`, and any of `optional_graph_names`, given the `ExportOptions`."""
+        raise NotImplementedError
+
+    @classmethod
+    def read_config(cls, repository: Repository) -> dict[str, Any]:
+        """The checkpoint's `config.json`. Override it to translate a dialect."""
+        return read_settings(repository.folder / CONFIG_NAME)
+
+    @classmethod
+    def settings_of(cls, config: Mapping[str, Any], folder: Path) -> Any:
+        return check(cls.Settings, config, origin=f"{folder / CONFIG_NAME} is not supported", error=ModelError)
+
+    @classmethod
+    def weight_files(cls, repository: Repository) -> list[str]:
+        return weight_files(repository)
+
+    @classmethod
+    def open_weights(cls, repository: Repository, settings: Any) -> Weights:
+        return Weights(repository.folder, cls.weight_files(repository), cls.weights_prefix)
+
+    @classmethod
+    def side_files(cls, repository: Repository) -> list[str]:
+        """What goes with the weights, or with the graphs in an export."""
+        return [CONFIG_NAME]
+
+    @classmethod
+    def files(cls, repository: Repository) -> Iterable[str]:
+        if FolderConfig.read(repository.folder).export:
+            names = cls.graph_names + cls.optional_graph_names + cls.unused_graph_names
+            return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
+        return [*cls.side_files(repository), *cls.weight_files(repository)]
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
+        if cls.__init__.__module__.startswith("modelyard."):
+            cls._checked(options, origin, prefix)
+
+    def export(self, folder: Path, **options: Any) -> dict[str, Any]:
+        checked = check(self.ExportOptions, options, origin="export")
+        if self._export and options:
+            raise ConfigError(f"{self._folder} is an export, and can only be copied. Export the source model again.")
+        for name in self.repository.files.intersection(
+            (self.files if self._export else self.side_files)(self.repository)
+        ):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._folder / name, folder / name)
+        if self._export:
+            return self._export.model_dump(exclude_none=True)
+        self._build(folder, checked, "portable")
+        for name in () if checked.external_data else self.recipes(checked):
+            join_files(folder, name, required=checked.external_data is False)
+        on_hub = {"source": self.repository.source, "revision": self.repository.revision}
+        return {"device": self._device.kind, "precision": self.precision, **(on_hub if on_hub["revision"] else {})}
+
+    def close(self) -> None:
+        self.sessions = {}
+
+    @classmethod
+    def _checked(cls, options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
+        checked = check(LoadOptions, options, origin=origin, prefix=prefix)
+        for key in ("attention_cache_mb", "draft_model", "prefix_cache_mb"):
+            if getattr(checked, key) is not None and key not in cls.generation_keys:
+                raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}{key}'. Drop it.")
+        if checked.draft_model is not None:
+            draft_section(checked.draft_model, origin, prefix)
+        if checked.world_size not in (None, 1):
+            raise ConfigError(
+                f"{origin}: '{prefix}world_size' is {checked.world_size}, but {cls.__name__} runs in one process. "
+                "Pass world_size=1. Only GPT-2 and GPT-3 are split over ranks, by build_pipeline."
+            )
+        return checked
+
+    def _check_exported_graphs(self, config: FolderConfig) -> None:
+        """Another task's graph may have the same name and inputs, as T5's encoders do, and compute something else."""
+        if not (config.modelyard and config.export) or type(self) in MODELS.modules.get(config.task or "", {}).values():
+            return
+        exported = {name.removesuffix(".onnx") for name in config.modelyard.files if name.endswith(".onnx")}
+        if exported and exported.difference(self.optional_graph_names, self.unused_graph_names) != set(
+            self.graph_names
+        ):
+            raise ModelError(
+                f"{self.repository.source} was exported for {config.task}, and its graphs do not serve this task. "
+                "Export the source model again, for the task that you need."
+            )
+
+    def _place(self, name: str | None) -> tuple[Device, Precision]:
+        precision, export = self._options.precision, self._export
+        if export:
+            asked = parse_device(name)
+            if precision not in (None, export.precision) or (asked and asked.kind != export.device):
+                raise ConfigError(
+                    f"{self._folder} was exported for {export.precision} on {export.device}, and runs only so. "
+                    "For another precision or device, export the source model again."
+                )
+            return choose_device(asked or export.device), export.precision
+
+        providers = [entry if isinstance(entry, str) else entry[0] for entry in self._options.providers or ()]
+        gpu_kernels = self.fp32_on_cuda or precision != "fp32"
+        device = choose_device(name, auto_gpu=gpu_kernels and CUDA_PROVIDER in (providers or [CUDA_PROVIDER]))
+        if device.kind == "cuda" and not gpu_kernels:
+            raise DeviceError("CUDA has no fused kernel for generation in fp32. Use precision='fp16', or device='cpu'.")
+        return device, precision or ("fp16" if device.kind == "cuda" else "fp32")
+
+    def _open_or_fall_back(self) -> dict[str, Session]:
+        try:
+            return self._open_cached()
+        except NotNativeError as reason:
+            if self._options.kernels == "native":
+                raise ModelError(f"{type(self).__name__} cannot run on kernels='native': {reason}.") from None
+        self.kernels = "portable"
+        return self._open_cached()
+
+    def _open_cached(self) -> dict[str, Session]:
+        key = graph_cache.GraphKey(
+            source=self.repository.source,
+            folder=str(self._folder.resolve()),
+            graph=f"{type(self).__name__}: {', '.join(self.graph_names)} ({self.kernels})",
+            precision=self.precision,
+            device=self._device.kind,
+            fingerprint=self._fingerprint(),
+        )
+        options = self.ExportOptions()
+        return graph_cache.load(key, lambda folder: self._build(folder, options, self.kernels), self._open_sessions)
+
+    def _open_sessions(self, folder: Path) -> dict[str, Session]:
+        self._graph_folder = folder
+        present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
+        names = [*self.graph_names, *present]
+        libraries = [str(support().library)] if self.kernels == "native" else []
+        return {name: Session(folder / graph_files(name)[0], self._device, self._options, libraries) for name in names}
+
+    def _graph_size(self, name: str) -> int:
+        """In bytes, with its weights."""
+        paths = [self._graph_folder / file for file in graph_files(name)]
+        return sum(path.stat().st_size for path in paths if path.exists())
+
+    def _build(self, folder: Path, options: Any, kernels: Kernels) -> None:
+        weights = self.open_weights(self.repository, self.settings)
+        for name, recipe in self.recipes(options).items():
+            with new_graph(folder, name) as graph:
+                recipe(graph, weights, Target(self.precision, self._device.kind, kernels))
+        weights.check_all_read(type(self).__name__, self.unused_weights)
+
+    def _fingerprint(self) -> str:
+        """Everything that the graphs depend on: the settings, the weight files' identity, and the code that builds."""
+        stats = [(self._folder / name).stat() for name in self.weight_files(self.repository)]
+        weights = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        return f"{self.settings!r} {weights} {_code_digest(type(self))}"
+
+
+def _code_digest(cls: type) -> str:
+    files = sorted(Path(graphs.__file__).parent.rglob("*.py"))
+    digest = hashlib.sha256()
+    for base in cls.__mro__[:-1]:
+        path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
+        if path.is_file():
+            files.append(path)
+        else:  # defined in a notebook, where the next run may define it differently
+            digest.update(os.urandom(16))
+    for path in files:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

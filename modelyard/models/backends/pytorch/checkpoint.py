@@ -1,0 +1,137 @@
+"""The base of models that transformers runs, in the place of a graph."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from modelyard.errors import ConfigError, ModelError, PipelineError, warn
+from modelyard.files import read_settings
+from modelyard.hub import Repository
+from modelyard.models.backends.onnx.graph_model import GraphModel
+from modelyard.models.backends.pytorch.library import blamed, import_transformers, load_pretrained
+from modelyard.models.backends.pytorch.placement import DTYPES, place, torch_options
+from modelyard.models.base import Model
+from modelyard.models.source import CONFIG_NAME, Source
+from modelyard.models.weights import weight_files
+
+NAME = "transformers"  # in the registry
+UNSTATED_POSITIONS = 4096  # for architectures whose positions have no end
+
+
+class TransformersModel(Model):
+    """It stands in when the user asks for `backend="torch"`, and for an architecture that has no class of its own."""
+
+    kind: ClassVar[str]  # for messages
+    tasks: ClassVar[tuple[str, ...]]
+    encoder_decoder: ClassVar[bool | None]  # whether its checkpoints are; None for either
+
+    def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
+        super().__init__(model_dir, device="cpu", **options)
+        loading, folder = torch_options(options), Path(model_dir).absolute()
+        self.checkpoint_config = read_settings(folder / CONFIG_NAME)
+        auto_class = self._require_auto_class(self.checkpoint_config, str(folder))
+        placed = place(device, loading.threads)
+        self.device, self.precision = str(placed), loading.precision or ("fp16" if placed.kind == "cuda" else "fp32")
+
+        with blamed(f"transformers cannot load {folder}"):
+            module, report = load_pretrained(auto_class, folder, DTYPES[self.precision])
+        if missing := sorted(filter(self.needs, report["missing_keys"])):  # transformers fills them at random
+            raise ModelError(
+                f"The weights in {folder} lack {len(missing)} tensor(s), such as {missing[0]!r}, that "
+                f"{type(module).__name__} needs. The checkpoint is of another kind, or does not match its config.json."
+            )
+        self.unused_weights: list[str] = sorted(report["unexpected_keys"])
+        self._module = module.to(self.device)
+        if loading.backend is None:
+            warn(
+                f"{self.repository.source} runs on torch, which is the slower path, and not on an ONNX graph. "
+                "Pass backend='torch' to choose that without this notice."
+            )
+
+    @property
+    def module(self) -> Any:
+        """transformers' own model."""
+        if self._module is None:
+            raise PipelineError("This model is closed.")
+        return self._module
+
+    @classmethod
+    def auto_class(cls, config: Mapping[str, Any]) -> str | None:
+        """The name of the transformers class that loads such a checkpoint for these tasks, if there is one."""
+        raise NotImplementedError
+
+    def needs(self, tensor: str) -> bool:
+        """Whether the results depend on the tensor of that name."""
+        return True
+
+    @classmethod
+    def stands_in(cls, source: Source, named: type | None) -> bool:
+        folder, name = source.folder_config, source.repository.source
+        backend = source.options.get("backend") or folder.model.get("backend")
+        config = read_settings(source.repository.folder / CONFIG_NAME, optional=True)
+        if named and source.options.get("world_size") not in (None, 1):
+            return False  # a class that splits the model may stand in
+        if backend == "torch" and (issubclass(named, GraphModel) if named else not source.asked.type):
+            if folder.export:
+                raise ConfigError(f"{name} is an export, which has no weights for torch. Load its source model.")
+            cls._require_auto_class(config, name)  # before the weights are downloaded
+            return True
+
+        model_type = config.get("model_type")
+        chosen = source.asked.type or (any(map(folder.serves, cls.tasks)) and folder.model.get("type")) or model_type
+        if backend or named or chosen != model_type or not isinstance(model_type, str):
+            return False
+        has_weights = any(file.startswith(("model.safetensors", "pytorch_model")) for file in source.repository.files)
+        if not has_weights or cls.encoder_decoder not in (None, bool(config.get("is_encoder_decoder"))):
+            return False
+        import_transformers(
+            f"{name} has the model type {model_type}, which has no ONNX graph here. Running it on torch"
+        )
+        if cls.auto_class(config) is None and not config.get("auto_map"):
+            return False  # the registry's message names the tasks that it does serve
+        cls._require_auto_class(config, name)
+        return True
+
+    @classmethod
+    def _require_auto_class(cls, config: Mapping[str, Any], name: str) -> str:
+        model_type, version = config.get("model_type"), import_transformers().__version__
+        if not isinstance(model_type, str):
+            raise ModelError(f"{name} has no {CONFIG_NAME} with a model_type, which the torch backend needs.")
+        if config.get("quantization_config"):
+            raise ModelError(f"{name} is already quantised, which modelyard does not run. Use the model's source.")
+        if (found := cls.auto_class(config)) is None:
+            remote = " modelyard never runs the code that its auto_map names." if config.get("auto_map") else ""
+            raise ModelError(f"transformers {version} cannot run {name}, a {model_type} model, as {cls.kind}.{remote}")
+        return found
+
+    @classmethod
+    def side_files(cls, repository: Repository) -> list[str]:
+        return [CONFIG_NAME]
+
+    @classmethod
+    def files(cls, repository: Repository) -> Iterable[str]:
+        return [*cls.side_files(repository), *weight_files(repository)]
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
+        torch_options(options, origin, prefix)
+
+    def close(self) -> None:
+        self._module = None
+
+    def positions(self, side: str) -> int:
+        """The longest sequence that the `encoder` or the `decoder` takes."""
+        config = getattr(self.module.config, side, None) or self.module.config.get_text_config()
+        names = (f"max_{side}_position_embeddings", "max_position_embeddings", "max_seq_len")
+        stated = next((n for name in names if isinstance(n := getattr(config, name, 0), int) and n > 0), 0)
+        # RoBERTa and its kin count their positions from after the padding token's.
+        tables = [part for name, part in self.module.named_modules() if name.endswith("embeddings.position_embeddings")]
+        skipped = [table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", None) is not None]
+        return int(stated - max(skipped, default=0)) if stated else UNSTATED_POSITIONS
+
+
+def known_as(config: Mapping[str, Any], mapping: str) -> bool:
+    """Whether one of transformers' mappings from configs to models has this type, built in or registered."""
+    library, model_type = import_transformers(), config["model_type"]
+    return model_type in library.CONFIG_MAPPING and library.CONFIG_MAPPING[model_type] in getattr(library, mapping)

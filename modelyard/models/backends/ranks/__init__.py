@@ -1,0 +1,7 @@
+"""One process for each rank, joined by torch.distributed. The process that starts them never imports torch."""
+
+from modelyard.models.backends.ranks.group import Ranks
+from modelyard.models.backends.ranks.rank_folder import RankFolder
+from modelyard.models.backends.ranks.split_model import SplitGPT2, SplitGPT3
+
+__all__ = ["RankFolder", "Ranks", "SplitGPT2", "SplitGPT3"]

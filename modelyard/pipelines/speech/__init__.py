@@ -1,1 +1,0 @@
-"""How a recording becomes a transcript: window by window, on the generation engine."""

@@ -1,0 +1,6 @@
+"""auto-speech-recognition. Start at `recognition`, which declares the task."""
+
+from modelyard.pipelines.tasks.speech.recognition import SpeechRecognitionPipeline
+from modelyard.pipelines.tasks.speech.single_file.pipeline import SpeechFilePipeline
+
+__all__ = ["SpeechFilePipeline", "SpeechRecognitionPipeline"]

@@ -1,0 +1,101 @@
+"""Decides what was said in a window: whether anything was, which attempt counts, and what to hear again."""
+
+from typing import Any
+
+from modelyard.pipelines.tasks.speech.attempts import Attempt, Work, Writer
+from modelyard.pipelines.tasks.speech.context import Context
+from modelyard.pipelines.tasks.speech.segments import Segment, Span, add_words, segment_of, spans_of
+from modelyard.preprocessors.audio.log_mel import RATE, LogMel
+from modelyard.preprocessors.audio.windows import FRAME, Window
+
+_LEAST_STEP = RATE  # samples: the least that a window moves on by
+_NEARLY_FULL = 20 * RATE
+_SURE_TEMPERATURE = 0.5  # text that took a higher one is not carried to the next window
+_JOINED = tuple(" \n,.;:!?")  # text that begins with one of these needs no space before it
+
+
+class Listener:
+    """What the windows of one recording share: the language, and the text so far."""
+
+    def __init__(self, writer: Writer, log_mel: LogMel) -> None:
+        self._writer, self._log_mel, self._options = writer, log_mel, writer.options
+        self._context = Context(writer)
+        self.language = writer.options.language if writer.controls.languages else "en"
+
+    @property
+    def needs_order(self) -> bool:
+        """Whether the next window must wait for the one before."""
+        return self.language is None or self._options.condition_on_prev_tokens
+
+    def recognise(self, window: Window) -> Work[list[Segment]]:
+        found, rest = yield from self._hear(window)
+        for part in rest:
+            found += yield from self.recognise(part)
+        return found
+
+    def _hear(self, window: Window) -> Work[tuple[list[Segment], list[Window]]]:
+        if not (sounding := window.sounding()).any():
+            return [], []
+        writer, threshold = self._writer, self._options.no_speech_threshold
+        states = writer.model.hidden_states(self._log_mel(window.samples))
+        language, no_speech = yield from writer.probe(states, self.language)
+        if threshold is not None and no_speech > threshold / 2 and window.is_steady():
+            return [], []
+        doubtful = threshold is not None and no_speech > threshold
+        if not doubtful:
+            self.language = language
+        attempt = yield from self._best_attempt(window, states, language, doubtful=doubtful)
+        if doubtful and attempt.unlikely:
+            return [], []
+
+        spans, rest = self._settle(window, attempt)
+        heard = window.part(0, rest[0].offset - window.offset) if rest else window
+        decode = writer.tokenizer.decode
+        # Text that is placed in silence, or past the end, was invented.
+        spans = [span for span in spans if sounding[span.start : span.end].any() and decode(span.tokens).strip()]
+        segments = [segment_of(span, decode(span.tokens), heard, attempt, no_speech) for span in spans]
+        if segments:
+            self.language = language
+            # Whisper begins a window with a space, but many fine-tuned checkpoints do not.
+            if writer.uses_spaces(language) and not segments[0]["text"].startswith(_JOINED):
+                segments[0]["text"] = " " + segments[0]["text"]
+            if self._options.timestamps == "word":
+                add_words(segments, heard, writer, states, language)
+        if attempt.temperature > _SURE_TEMPERATURE:
+            self._context.forget()
+        elif self._options.condition_on_prev_tokens and not attempt.loops:
+            self._context.carry(token for span in spans for token in span.tokens)
+        return segments, rest
+
+    def _best_attempt(self, window: Window, states: Any, language: str, *, doubtful: bool) -> Work[Attempt]:
+        """Go through the temperatures until the text neither loops nor scores badly."""
+        # The model leaves out a full window's last segment, in case it goes on in the next. Here windows end in pauses.
+        go_on_until = window.speech_remains_until() if len(window.samples) > _NEARLY_FULL else 0
+        attempts: list[Attempt] = []
+        for temperature in self._options.temperature:
+            attempt = yield from self._writer.attempt(states, language, self._context.tokens, temperature, go_on_until)
+            if attempt.loops:
+                self._context.forget()
+            if (doubtful and attempt.unlikely) or not (attempt.unlikely or attempt.loops):  # no speech, or good text
+                return attempt
+            attempts.append(attempt)
+        return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
+
+    def _settle(self, window: Window, attempt: Attempt) -> tuple[list[Span], list[Window]]:
+        """The spans to keep, and the parts of the window that they leave to be heard again."""
+        controls, size = self._writer.controls, len(window.samples)
+        if self._options.timestamps:
+            spans = spans_of(attempt.tokens, controls)
+        else:
+            spans = [Span(0, None, controls.text_of(attempt.tokens))]
+        closed = [span for span in spans if span.end is not None]
+        reached = (closed[-1].end or 0) if closed else 0
+        # By opening a segment and leaving it empty, the model says that there is more. It may also just stop early.
+        more = len(attempt.tokens) > 2 and min(attempt.tokens[-2:]) >= controls.first_time
+        early = closed == spans and reached < window.speech_remains_until()
+        if (more or early or not attempt.ended) and _LEAST_STEP <= reached * FRAME <= size - _LEAST_STEP // 2:
+            return closed, [window.part(reached * FRAME)]
+        if not (attempt.ended or attempt.loops) and size >= 8 * _LEAST_STEP:  # more text than there are positions
+            cut = window.pause(0.35, 0.65)
+            return [], [window.part(0, cut), window.part(cut)]
+        return spans, []

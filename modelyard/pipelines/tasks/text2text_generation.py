@@ -1,0 +1,80 @@
+"""text2text-generation: translate, summarise or answer with an encoder-decoder."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+from modelyard.errors import ConfigError, suggest
+from modelyard.generation import GenerationOptions
+from modelyard.pipelines.generating import GeneratingPipeline, Prompt
+from modelyard.pipelines.lengths import InputFitter, InputLengthOptions
+from modelyard.preprocessors.base import steps_of
+from modelyard.preprocessors.text.preprocessor import tokenize
+from modelyard.registry import PIPELINES
+from modelyard.tasks import Tasks
+
+
+class Text2TextOptions(GenerationOptions, InputLengthOptions):
+    sub_task: str | None = None
+    """One of the checkpoint's `task_specific_params`, whose prefix and generation options then apply."""
+
+
+@PIPELINES.register_module(Tasks.text2text_generation, module_name=Tasks.text2text_generation)
+class Text2TextGenerationPipeline(GeneratingPipeline):
+    Options = Text2TextOptions
+
+    default_sub_task: ClassVar[str | None] = None
+
+    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
+        super().__init__(model, preprocessor, device, **options)
+        if not hasattr(self.model, "start_token"):
+            raise ConfigError(f"{self.task} needs an encoder-decoder, not {type(self.model).__name__}.")
+        self._fit = InputFitter(self.model, self.tokenizer)
+        self._sub_task(options.get("sub_task"))
+
+    def preprocess(self, inputs: Any, options: Text2TextOptions) -> Prompt:
+        prefix = self._sub_task(options.sub_task).get("prefix") or ""
+        source, truncated = self._fit(tokenize(steps_of(self.preprocessor), inputs, prefix), options)
+        return Prompt([self.model.start_token], truncated, source=source)
+
+    def stream(self, inputs: Prompt, options: Text2TextOptions) -> Iterable[Mapping[str, Any]]:  # type: ignore[override]
+        """Beams that the checkpoint chose give one chunk, since the best is known only at the end."""
+        if 1 < options.num_beams == self._model_defaults({"sub_task": options.sub_task}).get("num_beams"):
+            return self._whole(inputs, options)
+        return super().stream(inputs, options)
+
+    def _whole(self, prompt: Prompt, options: Text2TextOptions) -> Iterator[Mapping[str, Any]]:
+        result = self.forward(prompt, options)
+        yield {"delta": result["text"], **result}
+
+    def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        chosen = self._sub_task(options.get("sub_task"))
+        GenerationOptions.of_checkpoint(chosen, "task_specific_params")  # for its checks and its warning
+        stated = {key: value for key, value in chosen.items() if key in GenerationOptions.model_fields}
+        return Text2TextOptions.overlay(super()._model_defaults(options), stated)
+
+    def _sub_task(self, name: object) -> Mapping[str, Any]:
+        """With no name, the config's own `prefix` applies, as a model fine-tuned for one task may set it."""
+        config = self.model.checkpoint_config
+        known: Mapping[str, Mapping[str, Any]] = config.get("task_specific_params") or {}
+        name = self.default_sub_task if name is None and self.default_sub_task in known else name
+        if name is None:
+            return {"prefix": config.get("prefix")}
+        if not isinstance(name, str) or name not in known:
+            raise ConfigError(f"This checkpoint has no sub_task {name!r}. {suggest(name, known)}")
+        return known[name]
+
+
+# ModelScope's folders name these as their pipeline.type, which then chooses the sub-task.
+@PIPELINES.register_module(Tasks.text2text_generation, module_name="translation_en_to_de")
+class GermanTranslation(Text2TextGenerationPipeline):
+    default_sub_task = "translation_en_to_de"
+
+
+@PIPELINES.register_module(Tasks.text2text_generation, module_name="translation_en_to_fr")
+class FrenchTranslation(Text2TextGenerationPipeline):
+    default_sub_task = "translation_en_to_fr"
+
+
+@PIPELINES.register_module(Tasks.text2text_generation, module_name="translation_en_to_ro")
+class RomanianTranslation(Text2TextGenerationPipeline):
+    default_sub_task = "translation_en_to_ro"

@@ -1,0 +1,73 @@
+"""Audio in any form, to 16 kHz mono samples that are decoded as they are needed."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from modelyard.config import check
+from modelyard.errors import ConfigError, InputError, ModelError
+from modelyard.files import read_settings
+from modelyard.hub import Repository
+from modelyard.preprocessors.audio.log_mel import RATE, LogMel
+from modelyard.preprocessors.audio.signals import Recording, from_array
+from modelyard.preprocessors.base import Preprocessor
+from modelyard.preprocessors.text.tokenizer import Tokenizer
+from modelyard.preprocessors.text.tokenizer_files import tokenizer_files
+from modelyard.registry import PREPROCESSORS
+from modelyard.tasks import Tasks
+
+SETTINGS_NAME = "preprocessor_config.json"
+PROCESSOR_NAME = "processor_config.json"  # where transformers 5 saves the same settings
+
+AUDIO_SUFFIXES = frozenset(
+    f".{suffix}"
+    for group in (
+        "aac ac3 aif aifc aiff amr ape au caf flac m4a m4b mka mp2 mp3 mpga oga ogg opus sph w64 wav weba wma wv",
+        "3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv",
+    )
+    for suffix in group.split()
+)
+"""What to look for in a folder. A file that is named directly is known by its content."""
+
+
+@PREPROCESSORS.register_module("audio", module_name=Tasks.auto_speech_recognition)
+class AudioPreprocessor(Preprocessor):
+    """Opens an input as a `Recording`. It also holds the checkpoint's `log_mel` and `tokenizer`."""
+
+    def __init__(self, model_dir: str | os.PathLike[str] | None = None) -> None:
+        if model_dir is None:
+            raise ConfigError(f"{type(self).__name__} needs a model, whose settings it reads.")
+        super().__init__(model_dir)
+        folder = Path(model_dir)
+        self.tokenizer = Tokenizer(folder)
+        settings = {
+            "feature_size": read_settings(folder / "config.json").get("num_mel_bins", 80),
+            **read_settings(folder / SETTINGS_NAME, optional=True),
+            **read_settings(folder / PROCESSOR_NAME, optional=True).get("feature_extractor", {}),
+        }
+        self.log_mel = check(LogMel, settings, origin=f"{folder / SETTINGS_NAME} is not supported", error=ModelError)
+
+    @classmethod
+    def files(cls, repository: Repository) -> Iterable[str]:
+        return [*tokenizer_files(repository), SETTINGS_NAME, PROCESSOR_NAME]
+
+    def __call__(self, data: Any) -> Recording:
+        return open_audio(data)
+
+
+def open_audio(data: Any) -> Recording:
+    if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(data, "read"):
+        from modelyard.preprocessors.audio.decoding import from_file
+
+        return from_file(data)
+    if isinstance(data, Mapping):
+        if not data.keys() >= {"array", "sampling_rate"}:
+            raise InputError(f"Audio as a mapping needs the keys 'array' and 'sampling_rate', not {list(data)}.")
+        return from_array(data["array"], data["sampling_rate"])
+    if hasattr(data, "__array__") and getattr(data, "ndim", None) != 0:
+        return from_array(data, RATE)
+    raise InputError(
+        "Audio is a path, bytes, a binary file, an array of 16 kHz samples, or a mapping with 'array' and "
+        f"'sampling_rate'; not {type(data).__name__}."
+    )

@@ -1,0 +1,103 @@
+"""Samples of any type, rate and channel count, to the mono floats at 16 kHz that a model hears."""
+
+import numbers
+from collections.abc import Generator, Iterable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from modelyard.errors import InputError
+from modelyard.preprocessors.audio.log_mel import RATE, Samples
+
+MAX_CHANNELS = 8  # of an array, whose shorter axis is taken for its channels
+MAX_LEVEL = 100  # of float samples, where 1 is full scale
+RATES = range(1000, 768_001)
+
+
+class Recording(NamedTuple):
+    name: str  # for messages
+    blocks: Generator[Samples, None, None]
+    duration: float | None  # in seconds, where it is known ahead
+    guessed: bool = False  # whether `duration` is an estimate
+
+
+def from_array(array: Any, rate: Any) -> Recording:
+    if not isinstance(rate, numbers.Real) or rate not in RATES:
+        raise InputError(f"sampling_rate must be a whole number from {RATES[0]:,} to {RATES[-1]:,}, not {rate!r}.")
+    rate, samples = round(float(rate)), _frames_by_channels(array)
+    blocks = (_scaled(samples[start : start + rate]) for start in range(0, len(samples), rate))
+    mono = mixed(blocks, "The audio array")
+    return Recording("The audio array", mono if rate == RATE else _resampled(mono, rate), len(samples) / rate)
+
+
+def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples, None, None]:
+    """Average the channels of [frames, channels] blocks. A channel that mirrors the loudest is turned over first."""
+    products = np.zeros((0, 0))
+    for block in blocks:
+        if not np.abs(block).max(initial=0) <= MAX_LEVEL:
+            raise InputError(f"{name} has samples that are not finite, or far outside -1 to 1. Scale them to that.")
+        if block.shape[1] == 1:
+            yield block[:, 0]
+            continue
+        if len(products) != block.shape[1]:
+            products = np.zeros((block.shape[1],) * 2)
+        products += np.einsum("ti,tj->ij", block, block)
+        energies = products.diagonal()
+        loudest = energies.argmax()
+        mirrors = products[loudest] < -0.5 * np.sqrt(energies * energies[loudest])
+        yield np.einsum("ti,i->t", block, np.where(mirrors, -1, 1).astype(np.float32) / len(products))
+
+
+def converted(frames: Iterable[Any]) -> Iterator[Samples]:
+    """PyAV's frames, as [frames, channels] floats at 16 kHz. A stream may change its form midway."""
+    import av
+
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
+        resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
+        for frame in _ended(alike):
+            for block in resampler.resample(frame):
+                yield block.to_ndarray().reshape(block.samples, -1).astype(np.float32, copy=False)
+
+
+def _ended(frames: Iterable[Any]) -> Iterator[Any]:
+    for frame in frames:
+        frame.pts = None  # the samples count, not a container's clock
+        yield frame
+    yield None
+
+
+def _resampled(blocks: Iterable[Samples], rate: int) -> Generator[Samples, None, None]:
+    import av
+
+    def frame_of(block: Samples) -> Any:
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block)[None], "flt", "mono")
+        frame.rate = rate
+        return frame
+
+    return (block[:, 0] for block in converted(map(frame_of, blocks)))
+
+
+def _frames_by_channels(array: Any) -> Any:
+    try:
+        samples = np.asarray(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The audio is not an array of samples: {error}") from error
+    if samples.dtype.kind != "f" and samples.dtype.name not in ("uint8", "int16", "int32"):
+        raise InputError(f"Audio samples are floats, int16, int32 or uint8; not {samples.dtype}.")
+    if samples.ndim == 1 or not samples.size:
+        return samples.reshape(-1, 1)
+    if samples.ndim != 2 or not (1 in samples.shape or min(samples.shape) <= MAX_CHANNELS < max(samples.shape)):
+        raise InputError(
+            f"An audio array of shape {samples.shape} is ambiguous. Give one axis of samples, and at most one of up to "
+            f"{MAX_CHANNELS} channels. Several clips go in a list."
+        )
+    return samples if samples.shape[0] > samples.shape[1] else samples.T
+
+
+def _scaled(block: Any) -> Samples:
+    floats: Samples = block.astype(np.float32)
+    if block.dtype.kind != "f":
+        floats /= 2 ** (8 * block.itemsize - 1)
+        floats -= block.dtype.kind == "u"
+    return floats

@@ -1,0 +1,103 @@
+"""Cuts a recording into the windows that a model hears one at a time: at pauses, and around long silences.
+
+The cuts depend on the signal alone, never on what was recognised, so a file's windows can be decoded side by side.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modelyard.preprocessors.audio.log_mel import RATE, Samples
+
+FRAME = RATE // 50  # samples: the step of the model's timestamps
+
+_AUDIBLE, _NOTHING = -45, -85  # dB of full scale. Between them, sound is what stands out from the noise floor
+_STANDS_OUT = 6  # dB
+_NEAR_THE_PEAKS = 15  # dB
+_CLICK, _FEW_WORDS = 8, 40  # frames
+_LONG_SILENCE, _MARGIN = 100, 25  # frames: an edge that is silent for longer than the one is trimmed to the other
+
+
+class Window(NamedTuple):
+    offset: int  # in samples, from the start of the recording
+    samples: Samples
+
+    @property
+    def start(self) -> float:
+        return self.offset / RATE
+
+    @property
+    def end(self) -> float:
+        return (self.offset + len(self.samples)) / RATE
+
+    def part(self, start: int, stop: int | None = None) -> "Window":
+        return Window(self.offset + start, self.samples[start:stop])
+
+    def sounding(self) -> NDArray[np.bool_]:
+        """For each frame, whether it holds more than silence or faint, steady noise."""
+        levels = _levels(self.samples, 5)
+        heard = levels[levels > _NOTHING]
+        floor = np.percentile(heard, 10) if len(heard) else 0
+        return levels > min(_AUDIBLE, floor + _STANDS_OUT)
+
+    def is_steady(self) -> bool:
+        """Whether its loudness never moves, but for a click: it is a hum or a hiss, where speech rises and falls."""
+        levels = _levels(self.samples, 5)
+        return bool((levels > np.percentile(levels, 10) + _STANDS_OUT).sum() < _CLICK)
+
+    def speech_remains_until(self) -> int:
+        """The last frame after which there are still a few words' worth of sound, about as loud as the rest."""
+        levels = _levels(self.samples, 5)
+        floor, peaks = np.percentile(levels, [10, 90])
+        loud = np.flatnonzero(levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS))
+        return int(loud[-_FEW_WORDS]) if len(loud) >= _FEW_WORDS else 0
+
+    def pause(self, earliest: float, latest: float) -> int:
+        """The best place for a cut between two fractions of its length: the quietest, and of equals the last."""
+        levels = np.maximum(_levels(self.samples, 15), _NOTHING)
+        first, last = int(earliest * len(levels)), int(latest * len(levels))
+        cost = levels[first:last] - np.linspace(0, _STANDS_OUT / 2, last - first)
+        return (first + int(cost.argmin())) * FRAME
+
+
+def windows(blocks: Iterable[Samples], size: int, *, whole_clips: bool = False) -> Iterator[Window]:
+    """Windows of at most `size` samples that cover the recording. Those that stand for silence are empty.
+
+    With `whole_clips`, a recording that fits in one window keeps the silence at its edges.
+    """
+    blocks, rest = iter(blocks), Window(0, np.zeros(0, np.float32))
+    while True:
+        parts, count = [rest.samples], len(rest.samples)
+        while count <= size and (block := next(blocks, None)) is not None:
+            parts.append(block)
+            count += len(block)
+        rest = Window(rest.offset, np.concatenate(parts))
+        window, is_last = rest.part(0, size), count <= size
+
+        sound = np.flatnonzero(window.sounding())
+        if not len(sound):
+            used = count if is_last else size - _MARGIN * FRAME
+        elif whole_clips and is_last and not window.offset:
+            used = count
+            yield window
+        elif sound[0] > _LONG_SILENCE:
+            used = (int(sound[0]) - _MARGIN) * FRAME
+        else:
+            used = count if is_last else window.pause(0.7, 0.995)
+            last = int(sound[sound * FRAME < used].max(initial=0))
+            yield window.part(0, (last + _MARGIN) * FRAME if (last + _LONG_SILENCE) * FRAME < used else used)
+        yield window.part(used, used)
+        if used == count:
+            return
+        rest = rest.part(used)
+
+
+def _levels(samples: Samples, span: int) -> Samples:
+    """The loudness around each frame, over `span` frames, in dB."""
+    power = samples[: len(samples) - len(samples) % FRAME].reshape(-1, FRAME).var(axis=1)
+    if len(power):
+        power = np.convolve(np.pad(power, span // 2, "reflect"), np.ones(span, np.float32) / span, "valid")
+    levels: Samples = 10 * np.log10(power + 1e-12)
+    return levels

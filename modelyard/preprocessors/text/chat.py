@@ -1,0 +1,159 @@
+"""Conversations, rendered by a checkpoint's chat template in Jinja's sandbox."""
+
+import functools
+import itertools
+import json
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from modelyard.errors import InputError, ModelError
+from modelyard.preprocessors.text.tokenizer import MAX_CHARACTERS, Tokenizer
+
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+_TEMPLATE_NAMES = ("default", "tool_use")
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self._folder = folder
+        self._tokenizer = tokenizer
+
+    def encode(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> tuple[str, list[int]]:
+        """The prompt that asks for the next reply, and its tokens. The template alone decides on special tokens.
+
+        A message or a document may spell one, as `<|im_end|>`. That stays text, or its author could end the turn and
+        speak as the system. Such spellings are broken by a mark until the template's own special tokens are found.
+        """
+        tokenizer, mark = self._tokenizer, f"{secrets.randbits(128):039}"  # digits pass through JSON and repr unchanged
+
+        def disarm(text: str) -> str:
+            return tokenizer.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], text)
+
+        seen = itertools.count(1)
+        checked = [_plain(_checked(message, place), disarm, seen) for place, message in enumerate(messages)]
+        prompt = self._render(checked, _plain(variables, disarm, seen))
+        if mark not in prompt:
+            return prompt, tokenizer.encode(prompt, add_special_tokens=False)
+        ids = []
+        for piece in tokenizer.special_pattern.split(prompt):
+            special = tokenizer.special_ids.get(piece)
+            ids += tokenizer.encode_literally(piece.replace(mark, "")) if special is None else [special]
+        return prompt.replace(mark, ""), ids
+
+    def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        from modelyard.preprocessors.text.metered_sandbox import metered
+
+        if "messages" in variables:
+            raise InputError("chat_template_kwargs cannot set 'messages'. They are the input.")
+        if variables.get("continue_final_message"):  # transformers does this outside the template
+            raise InputError(
+                "continue_final_message is not supported. Render the prompt yourself, and pass it as text."
+            )
+        templates = self._templates
+        template = templates.get("default" if variables.get("tools") is None else "tool_use", templates.get("default"))
+        if template is None:
+            raise InputError("This model has no chat template. Give it text, or choose an instruction-tuned model.")
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
+        pieces, length = [], 0
+        try:
+            with metered():
+                for piece in template.generate({**defaults, **variables, "messages": messages}):
+                    pieces.append(piece)
+                    if (length := length + len(piece)) > MAX_CHARACTERS:
+                        raise ValueError(f"the prompt passes the limit of {MAX_CHARACTERS:,} characters")
+        except Exception as error:
+            raise InputError(f"The model's chat template refused the conversation: {error}") from error
+        return "".join(pieces)
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, Any]:
+        file = self._folder / "chat_template.jinja"
+        try:
+            source = file.read_text("utf-8-sig") if file.exists() else self._tokenizer.config.get("chat_template")
+            named = {each["name"]: each["template"] for each in source} if isinstance(source, list) else {}
+            sources = named or {"default": source}
+            return {key: _environment().metered_template(sources[key]) for key in _TEMPLATE_NAMES if sources.get(key)}
+        except Exception as error:
+            raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
+
+
+def _checked(message: object, place: int) -> Message:
+    match message:
+        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": [_, *_]}:
+            assert isinstance(message, Mapping)
+            return message
+        case {"role": str(), "content": [*parts]} if all(_is_text_part(part) for part in parts):
+            assert isinstance(message, Mapping)
+            return {**message, "content": "".join(part["text"] for part in parts)}
+    raise InputError(f"Message {place} needs a 'role' and a 'content', both text.")
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _plain(value: Any, on_text: Callable[[str], str], seen: Iterator[int], depth: int = 0) -> Any:
+    """Only JSON's types reach a template, since the sandbox would let it call any other object's methods."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The conversation nests deeper than {MAX_DEPTH} levels.")
+    if next(seen) > MAX_VALUES:
+        raise InputError(f"The conversation and its template's variables hold more than {MAX_VALUES:,} values.")
+    if isinstance(value, str):
+        return on_text(str.__str__(value))
+    if isinstance(value, Mapping):
+        return {on_text(str(key)): _plain(item, on_text, seen, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, on_text, seen, depth + 1) for item in value]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    raise InputError(f"A chat template takes text, numbers, lists and mappings, not {type(value).__name__}.")
+
+
+@functools.cache
+def _environment() -> Any:
+    """The settings, filters and functions that transformers gives to templates."""
+    from jinja2 import ext, nodes, parser, utils
+
+    from modelyard.preprocessors.text.metered_sandbox import MeteredSandbox
+
+    class GenerationTag(ext.Extension):
+        """`{% generation %}` marks the assistant's part for training, and changes no text."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    class Namespace(utils.Namespace):
+        """Python looks up hooks such as `__html__` without asking the sandbox, so a template may not supply them."""
+
+        def __getattribute__(self, name: str) -> Any:
+            if name.startswith("_") and name not in ("__class__", "_Namespace__attrs"):
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+    def tojson(
+        value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    ) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+    def raise_exception(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    def strftime_now(form: str) -> str:
+        return datetime.now().strftime(form)
+
+    environment = MeteredSandbox(
+        {"tojson": tojson}, trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, GenerationTag]
+    )
+    # Jinja hands out the class `dict`, whose `mro` leads to other classes.
+    environment.globals.update(namespace=Namespace, dict=lambda *pairs, **items: dict(*pairs, **items))
+    environment.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
+    return environment

@@ -1,0 +1,92 @@
+"""A checkpoint's tokenizer. It is never changed after loading, so threads can share it."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import InputError
+from modelyard.files import read_settings
+from modelyard.preprocessors.text.tokenizer_files import load_backend
+
+MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest contexts hold
+
+
+class Tokenizer:
+    end_ids: tuple[int, ...] = ()
+    """Tokens that end a text, whatever the model's own settings say."""
+
+    def __init__(self, folder: Path) -> None:
+        self.config = {
+            **read_settings(folder / "special_tokens_map.json", optional=True),
+            **read_settings(folder / "tokenizer_config.json", optional=True),
+        }
+        self.named_tokens: dict[str, str] = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in self.config.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        self._backend = load_backend(folder, self.config, list(self.named_tokens.values()))
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._encode(self._backend, text, add_special_tokens)
+
+    def encode_literally(self, text: str) -> list[int]:
+        """Encode the spelling of a special token as ordinary text."""
+        return self._encode(self._literal_backend, text, False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of these tokens, without the special ones."""
+        text: str = self._backend.decode(ids, skip_special_tokens=True)
+        return text
+
+    def id_of(self, name: str) -> int | None:
+        """The id of a named token, such as `bos_token`."""
+        token = self.named_tokens.get(name)
+        return None if token is None else self._backend.token_to_id(token)
+
+    def lower(self, text: str) -> str:
+        """The text in lower case, but for the spellings of special tokens."""
+        pieces = self.special_pattern.split(text)
+        # tokenizers lowers each character alone, where Python gives a sigma at the end of a word another form.
+        return "".join(each if each in self.special_ids else "".join(map(str.lower, each)) for each in pieces)
+
+    def _encode(self, backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+        check_text(text, MAX_CHARACTERS)
+        return ids_of(backend, text, add_special_tokens=add_special_tokens)
+
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that go before, and after, every text."""
+        encoding = self._backend.encode("a")
+        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        spellings = sorted(self.special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
+    @functools.cached_property
+    def _literal_backend(self) -> Any:
+        backend = type(self._backend).from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
+
+
+def ids_of(backend: Any, text: str | list[str], **options: bool) -> list[int]:
+    """A batch of one, because `encode` holds the GIL, and so stops every other thread for as long as it runs."""
+    ids: list[int] = backend.encode_batch_fast([text], **options)[0].ids
+    return ids
+
+
+def check_text(text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise InputError(f"The text has {len(text):,} characters, and the limit is {limit:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The text is not valid Unicode: it has a lone surrogate at {error.start}.") from None
