@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelyard import moved
 from modelyard.errors import ModelyardError, ModelyardWarning
-from modelyard.tasks import OutputKeys, Tasks
+from modelyard.tasks import InputKind, Inputs, OutputKeys, Tasks
 
 if TYPE_CHECKING:
     from modelyard import integrations, tuning
@@ -19,6 +19,8 @@ __version__ = "0.1.0"
 moved.install()
 
 __all__ = [
+    "InputKind",
+    "Inputs",
     "Model",
     "ModelyardError",
     "ModelyardWarning",

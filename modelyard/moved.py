@@ -14,7 +14,7 @@ _MOVES = {
         "pytorch": "models.backends.pytorch",
         "rank_folder": "models.backends.ranks.{}",
         "speech_file": "pipelines.tasks.speech.single_file.pipeline",
-        "split": "models.backends.ranks.split_model",
+        "split": "models.architectures.gpt3",
     },
     "models.pytorch": {"architectures": "models.backends.pytorch.auto_models", "module": "models.backends.pytorch.{}"},
     "pipelines": {

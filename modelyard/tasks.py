@@ -1,4 +1,4 @@
-"""The names of tasks and of result keys, and what each built-in task promises."""
+"""The names of tasks, of result keys and of kinds of input. Each task's own file declares the rest."""
 
 from typing import Final, NamedTuple
 
@@ -30,33 +30,22 @@ class OutputKeys:
     SEGMENTS: Final = "segments"
 
 
-class TaskSpec(NamedTuple):
+class InputKind(NamedTuple):
+    """What a task reads. The command line and the server treat its inputs accordingly."""
+
     field: str  # the group of its preprocessors
-    result_keys: tuple[str, ...]
-    default_model: str | None
+    suffixes: frozenset[str] = frozenset()
+    """If it has any, an input is a file. These are looked for in a folder, and the server takes bytes, never a path."""
 
 
-_ALIASES = {"automatic-speech-recognition": Tasks.auto_speech_recognition}
-
-_GENERATED = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, OutputKeys.USAGE)
-
-SPECS: Final = {
-    Tasks.text_generation: TaskSpec("nlp", _GENERATED, "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    Tasks.text2text_generation: TaskSpec("nlp", _GENERATED, "google/flan-t5-base"),
-    Tasks.sentence_embedding: TaskSpec("nlp", (OutputKeys.TEXT_EMBEDDING,), "sentence-transformers/all-MiniLM-L6-v2"),
-    Tasks.feature_extraction: TaskSpec("nlp", (OutputKeys.TEXT_EMBEDDING,), "google-t5/t5-small"),
-    Tasks.auto_speech_recognition: TaskSpec(
-        "audio", (OutputKeys.TEXT, OutputKeys.LANGUAGE, OutputKeys.SEGMENTS), "openai/whisper-base"
-    ),
-    Tasks.onnx_base: TaskSpec("default", (), None),
-}
+_AUDIO = "aac ac3 aif aifc aiff amr ape au caf flac m4a m4b mka mp2 mp3 mpga oga ogg opus sph w64 wav weba wma wv"
+_VIDEO = "3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv"
 
 
-def spec_of(task: str | None) -> TaskSpec:
-    """What a task promises. A plugin's task promises nothing here."""
-    return SPECS.get(task or "", TaskSpec("default", (), None))
+class Inputs:
+    """The kinds of input that the built-in tasks read."""
 
-
-def canonical(task: str | None) -> str | None:
-    """A task's own name, given that or an alias."""
-    return _ALIASES.get(task or "", task)
+    TEXT: Final = InputKind("nlp")
+    ARRAYS: Final = InputKind("arrays")
+    AUDIO: Final = InputKind("audio", frozenset(f".{suffix}" for suffix in f"{_AUDIO} {_VIDEO}".split()))
+    UNDECLARED: Final = InputKind("default")

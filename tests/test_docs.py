@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from modelyard import build_pipeline
+from modelyard import Tasks, build_pipeline
 from modelyard.pipelines import Options
 from modelyard.registry import PIPELINES
-from modelyard.tasks import SPECS
 
 ROOT = Path(__file__).parents[1]
+TASKS = [name for key, name in vars(Tasks).items() if not key.startswith("_")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -32,7 +32,7 @@ def test_the_ready_config_runs(task, text, expected):
 
 
 def test_every_task_has_a_config():
-    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*SPECS, "text-generation-drafts"}
+    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*TASKS, "text-generation-drafts"}
 
 
 @pytest.mark.real
@@ -43,7 +43,7 @@ def test_the_examples_run(page):
     exec("".join(blocks), {})
 
 
-@pytest.mark.parametrize("task", SPECS)
+@pytest.mark.parametrize("task", TASKS)
 def test_every_option_is_documented(task):
     page = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     options = PIPELINES.get(task, task).Options

@@ -1,15 +1,15 @@
 """`modelyard list`."""
 
 from modelyard.cli.console import emit, emit_table
-from modelyard.tasks import spec_of
 
 
 def list_registered() -> None:
     """List the tasks and the registered classes, with their owners."""
     from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
     from modelyard.registry.plugins import load_plugins
+    from modelyard.registry.tasks import task_named
 
-    tasks = [(task, spec_of(task).default_model or "none") for task in sorted(PIPELINES.modules)]
+    tasks = [(task, task_named(task).default_model or "none") for task in sorted(PIPELINES.modules)]
     emit_table(("Task", "Default model"), tasks)
     for registry, headings in (
         (PIPELINES, ("Pipeline", "Task", "Owner")),

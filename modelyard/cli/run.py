@@ -11,8 +11,10 @@ from typer.core import TyperCommand
 from modelyard.cli.arguments import ModelName, Settings, Target, open_pipeline, pipeline_keywords
 from modelyard.cli.console import Status
 from modelyard.cli.formats import Format
-from modelyard.cli.sources import Source, file_suffixes, find_sources
+from modelyard.cli.sources import Source, find_sources
 from modelyard.cli.targets import format_named_by
+from modelyard.registry.tasks import task_named
+from modelyard.tasks import OutputKeys
 
 if TYPE_CHECKING:
     from modelyard.pipelines import Pipeline
@@ -75,7 +77,7 @@ def run(
         _refuse(column is not None or ray is not None, "--column and --ray need --input FILE.")
         _refuse(overwrite and output is None, "--overwrite needs --output.")
         with open_pipeline(target, model, settings) as pipe:
-            if suffixes := file_suffixes(pipe.task):
+            if suffixes := task_named(pipe.task).input.suffixes:
                 _refuse(chat, f"{pipe.task} reads files, so it takes no --chat.")
                 raise typer.Exit(_run_on_files(pipe, find_sources(inputs or [], suffixes), form, output, overwrite))
             _refuse(output is not None, f"for {pipe.task}, --output needs --input FILE.")
@@ -114,7 +116,10 @@ def _run_on_files(
 ) -> Status:
     from modelyard.cli.recordings import print_results, write_results
 
-    form = form or format_named_by(output) or Format.TEXT
+    keys = task_named(pipe.task).result_keys
+    form = form or format_named_by(output) or (Format.TEXT if OutputKeys.TEXT in keys else Format.JSON)
+    needed = OutputKeys.SEGMENTS if form.is_subtitles else OutputKeys.TEXT
+    _refuse(form is not Format.JSON and needed not in keys, f"{pipe.task} has no {needed} to write as {form}.")
     if output is None:
         return print_results(pipe, sources, form)
     return write_results(pipe, sources, form, output, overwrite=overwrite)

@@ -1,7 +1,6 @@
 """From arguments that name files, folders or stdin, to the inputs of a pipeline that reads files."""
 
 import os
-import pkgutil
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -10,10 +9,8 @@ from typing import NamedTuple
 import typer
 
 from modelyard.cli.console import note
-from modelyard.tasks import spec_of
 
 STDIN = "-"
-_SUFFIXES_BY_FIELD = {"audio": "modelyard.preprocessors.audio.preprocessor:AUDIO_SUFFIXES"}
 
 
 class Source(NamedTuple):
@@ -24,12 +21,6 @@ class Source(NamedTuple):
     @property
     def name(self) -> str:
         return "stdin" if self.path is None else os.fsencode(self.path).decode(errors="replace")
-
-
-def file_suffixes(task: str | None) -> Collection[str] | None:
-    """The suffixes to look for in a folder, or None if the task's inputs are not files."""
-    name = _SUFFIXES_BY_FIELD.get(spec_of(task).field)
-    return pkgutil.resolve_name(name) if name else None
 
 
 def find_sources(arguments: Iterable[str], suffixes: Collection[str]) -> list[Source]:

@@ -10,7 +10,7 @@ from modelyard.config.records import Record, check
 from modelyard.config.user import preprocessor_steps
 from modelyard.errors import ModelError
 from modelyard.files import read_settings
-from modelyard.tasks import canonical
+from modelyard.registry.tasks import task_named
 
 FILE_NAME = "configuration.json"
 FORMAT_VERSION = 1
@@ -69,7 +69,7 @@ class FolderConfig(Record):
 
     def serves(self, task: str | None) -> bool:
         """Whether its choices hold for this task. They do not if they were made for another."""
-        return canonical(self.task) in (None, task)
+        return task_named(self.task).name in (None, task)
 
     @property
     def export(self) -> Export | None:

@@ -19,6 +19,7 @@ class Feed(NamedTuple):
     slot: Slot
     tokens: Sequence[int]  # to add to the sequence; at least one
     logit_count: int  # for how many of the last of them logits are wanted
+    best_only: bool = False  # accepted for older plugins, and has no effect
 
 
 class Claim(NamedTuple):

@@ -1,6 +1,6 @@
 """One prompt on its way through the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from modelyard.generation.beams import BeamSearch
@@ -68,6 +68,11 @@ class Request:
         """What has been generated beyond the first `count` tokens, while a single sequence is under way."""
         live = self.search.live
         return live[0][len(self.prompt) + count :] if live else []
+
+    def __await__(self) -> Generator["Request", None, list[Hypothesis]]:
+        """In a pipeline's `Job`, `await request` hands it to the engine, and gives its `result`."""
+        yield self
+        return self.result()
 
     def result(self) -> list[Hypothesis]:
         """The finished sequences, best first."""

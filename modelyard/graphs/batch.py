@@ -1,6 +1,7 @@
 """A batch inside a graph. Layers see only its real tokens, end to end; only portable attention pads them."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -82,11 +83,18 @@ class Batch:
 class EncoderBatch(Batch):
     """Padded rows and their mask, as transformers' encoders take them."""
 
-    def __init__(self, graph: Graph, dtype: DTypeLike = np.int64) -> None:
+    def __init__(self, graph: Graph, dtype: DTypeLike = np.int64, further: Sequence[str] = ()) -> None:
         super().__init__(graph, graph.input("input_ids", dtype, ["batch", "length"]))
         self.real = graph.input("attention_mask", dtype, ["batch", "length"]).cast(bool)
         self.offsets = graph.op("Unsqueeze", self.columns, graph.ints([0]))
         self.key_count = self.column_count
+        self.inputs = {name: self._pack_scalars(graph.input(name, dtype, ["batch", "length"])) for name in further}
+
+    @functools.cached_property
+    def first_tokens(self) -> Value:
+        """Where each row's first token lies among the packed ones."""
+        counts = self.graph.op("ReduceSum", self.real.cast(np.int64), self.graph.ints([1]), keepdims=0)
+        return self.graph.op("CumSum", counts, self.graph.ints(0), exclusive=1)
 
     def output(self, name: str, x: Value) -> None:
         """Give out a value as [rows, columns, width], with zeros for padding."""

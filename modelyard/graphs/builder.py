@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.graphs.batch import Batch, DecoderBatch, PagedBatch
+from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
 from modelyard.graphs.heads import Heads, Scoring
 from modelyard.graphs.native.operators import NativeOperators
@@ -85,6 +85,15 @@ class Builder:
     def positions(self) -> Value:
         """Each token's position in its sequence."""
         return self._batch.positions
+
+    def input(self, name: str) -> Value | None:
+        """Each token's number in a further input of an encoder, such as `token_type_ids`. None if it is not taken."""
+        return self._batch.inputs.get(name) if isinstance(self._batch, EncoderBatch) else None
+
+    def first(self, x: Value) -> Value:
+        """Each text's first token: [texts, width]."""
+        assert isinstance(self._batch, EncoderBatch), "only an encoder pools its tokens"
+        return self.op("Gather", x, self._batch.first_tokens)
 
     def embed(self, ids: Value, name: str, *, rows: int | None = None) -> Value:
         """Look `ids` up in `name.weight`, which must have at least `rows` rows."""

@@ -8,11 +8,23 @@ from modelyard.models.base import Model
 from modelyard.models.causal import CausalModel
 from modelyard.models.encoder import EncoderModel
 from modelyard.models.encoder_decoder import EncoderDecoderModel
+from modelyard.models.protocols import Encoder, Generator, Seq2Seq, TextEncoder
 
 if TYPE_CHECKING:
     from modelyard.models.backends.pytorch.module import TorchModel as TorchModel
 
-__all__ = ["CausalModel", "EncoderDecoderModel", "EncoderModel", "GraphModel", "Model", "Settings"]
+__all__ = [
+    "CausalModel",
+    "Encoder",
+    "EncoderDecoderModel",
+    "EncoderModel",
+    "Generator",
+    "GraphModel",
+    "Model",
+    "Seq2Seq",
+    "Settings",
+    "TextEncoder",
+]
 
 
 def __getattr__(name: str) -> Any:

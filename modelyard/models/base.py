@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar, copy_context
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
+from modelyard.models.choice import choose_model, choose_task
 from modelyard.models.source import Source, open_source
-from modelyard.registry import MODELS, build_from_cfg
+from modelyard.registry import MODELS, build_from_cfg, known_keys
 from modelyard.registry.arguments import from_folder, offered
+from modelyard.registry.tasks import task_named
 from modelyard.runtime.devices import choose_device
-from modelyard.tasks import canonical
 
 # A constructor's signature is ModelScope's, and has no place for where its folder came from.
 _loading: ContextVar[Repository | None] = ContextVar("loading", default=None)
@@ -27,7 +28,13 @@ class Model:
     """
 
     device = "cpu"
+    backend: ClassVar[str | None] = None
+    """What runs it: "graphs" that are built from weights, a ready ONNX "file", "torch" or "ranks"."""
 
+    description: ClassVar[str] = "a model"
+    """What a pipeline that needs this kind of model calls it."""
+
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         self.model_dir = str(model_dir)
         self.device = str(choose_device(device, auto_gpu=False))
@@ -47,7 +54,7 @@ class Model:
         classes = {each for group in MODELS.modules.values() for each in group.values()}
         if cls not in classes and any(issubclass(each, cls) for each in classes):
             source = open_source({**options, "source": name_or_path})
-            found = source.model_class(canonical(task) or source.task(cls))
+            found = choose_model(source, task_named(task).name or choose_task(source, cls))
             if not issubclass(found, cls):
                 raise ModelError(f"{name_or_path} holds a {found.__name__}, which is not a {cls.__name__}.")
         else:
@@ -55,11 +62,6 @@ class Model:
         found.check_options(source.options, "from_pretrained", "")
         model: Self = load_model(found, source, device)
         return model
-
-    @classmethod
-    def stands_in(cls, source: Source, named: type | None) -> bool:
-        """Whether to load `source` in the place of `named`: the class, if any, that is registered for its type."""
-        return False
 
     @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
@@ -98,8 +100,6 @@ def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     repository = source.repository
     known = () if cls.__init__ is Model.__init__ else LoadOptions.model_fields
     options = {**from_folder(cls, source.folder_config.model, known), **source.options}
-    if options.get("backend") == "torch" and hasattr(cls, "recipes"):  # it builds graphs, and nothing stood in for it
-        raise ConfigError(f"{cls.__name__} cannot run on backend='torch'. Leave that option out.")
     repository.fetch(cls.files(repository))
     arguments = {**options, "type": cls, "model_dir": str(repository.folder)}
     context = copy_context()

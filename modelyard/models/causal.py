@@ -8,7 +8,7 @@ from modelyard.graphs.batch import decoder_batch
 from modelyard.graphs.graph import Graph
 from modelyard.graphs.precision import Target
 from modelyard.models.backends.onnx.graph_decoder import GraphDecoder
-from modelyard.models.backends.onnx.graph_generator import GeneratingModel, output_logits
+from modelyard.models.backends.onnx.graph_generator import GraphGenerator, output_logits
 from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
 from modelyard.models.weights import Weights
@@ -17,7 +17,7 @@ from modelyard.models.weights import Weights
 SMALL_CHECKPOINT = 10**9
 
 
-class CausalModel(GeneratingModel):
+class CausalModel(GraphGenerator):
     """A subclass declares its `Settings`, and writes its forward pass in `build`."""
 
     graph_names: ClassVar[tuple[str, ...]] = ("decoder",)
@@ -38,5 +38,5 @@ class CausalModel(GeneratingModel):
 
         return {"decoder": decoder}
 
-    def _new_decoder(self) -> GraphDecoder | PagedDecoder:
+    def new_decoder(self) -> GraphDecoder | PagedDecoder:
         return (PagedDecoder if self.kernels == "native" else GraphDecoder)(self._session("decoder"), self._budget)

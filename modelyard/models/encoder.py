@@ -9,10 +9,9 @@ from modelyard.graphs import Builder, Role, Value
 from modelyard.graphs.batch import EncoderBatch
 from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
-from modelyard.hub import Repository
 from modelyard.models.backends.onnx.graph_encoder import run_encoder
 from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphModel, GraphRecipe
-from modelyard.models.sentence_head import sentence_files
+from modelyard.models.protocols import Row, TextEncoder
 from modelyard.models.weights import Weights
 
 
@@ -21,37 +20,38 @@ class EncoderExportOptions(ExportOptions):
     int32_inputs: bool = False
 
 
-class EncoderModel(GraphModel):
+class EncoderModel(TextEncoder, GraphModel):
     """A subclass declares its `Settings`, and writes its forward pass in `encode`."""
 
     ExportOptions = EncoderExportOptions
     graph_names: ClassVar[tuple[str, ...]] = ("encoder",)
 
+    text_outputs: ClassVar[tuple[str, ...]] = ()
+    """Those of `output_names` that have one row for each text. The others have one for each token."""
+
     def encode(self, g: Builder, tokens: Value) -> Value:
-        """The forward pass, from token ids to the last hidden states."""
+        """The forward pass, from token ids to the last hidden states. `g.input` gives the rest of `input_names`."""
         raise NotImplementedError
+
+    def outputs(self, g: Builder, hidden_states: Value) -> Mapping[str, Value]:
+        """Each of `output_names`."""
+        return {"hidden_states": hidden_states}
 
     @property
     def max_input_tokens(self) -> int:
-        """The longest input that the graph can run."""
         return int(self.settings.max_position_embeddings)
 
-    @property
-    def vocabulary_size(self) -> int:
-        return int(self.checkpoint_config["vocab_size"])
-
-    @classmethod
-    def side_files(cls, repository: Repository) -> list[str]:
-        return [*super().side_files(repository), *sentence_files(repository)]
-
-    def forward(self, rows: Sequence[Sequence[int]]) -> list[Array]:
-        """For each list of token ids, its last hidden states: [tokens, hidden]."""
-        return run_encoder(self.sessions["encoder"], rows)
+    def run_batch(self, rows: Sequence[Row]) -> list[dict[str, Array]]:
+        return run_encoder(self._session("encoder"), rows, self.output_names)
 
     def recipes(self, options: EncoderExportOptions) -> Mapping[str, GraphRecipe]:
         def encoder(graph: Graph, weights: Weights, target: Target) -> None:
-            batch = EncoderBatch(graph, np.int32 if options.int32_inputs else np.int64)
+            batch = EncoderBatch(graph, np.int32 if options.int32_inputs else np.int64, self.input_names[1:])
             g = Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND)
-            batch.output("hidden_states", self.encode(g, batch.tokens).cast(np.float32))
+            for name, x in self.outputs(g, self.encode(g, batch.tokens)).items():
+                if name in self.text_outputs:
+                    graph.output(name, x.cast(np.float32), ["batch", x.width or "width"])
+                else:
+                    batch.output(name, x.cast(np.float32))
 
         return {"encoder": encoder}

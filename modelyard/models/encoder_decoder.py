@@ -7,22 +7,22 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from modelyard.errors import ModelError
 from modelyard.graphs import Builder, Role, Value
 from modelyard.graphs.batch import EncoderBatch, decoder_batch
 from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
 from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
 from modelyard.models.backends.onnx.graph_encoder import run_encoder
-from modelyard.models.backends.onnx.graph_generator import GeneratingModel, output_logits
+from modelyard.models.backends.onnx.graph_generator import GraphGenerator, output_logits
 from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
+from modelyard.models.protocols import Seq2Seq
 from modelyard.models.weights import Weights
 from modelyard.runtime.buffers import Buffer
 from modelyard.runtime.session import Session
 
 
-class EncoderDecoderModel(GeneratingModel):
+class EncoderDecoderModel(Seq2Seq, GraphGenerator):
     """A subclass declares its `Settings`, and writes its forward pass in `encode`, `memory` and `decode`."""
 
     graph_names: ClassVar[tuple[str, ...]] = ("encoder", "decoder")
@@ -40,19 +40,6 @@ class EncoderDecoderModel(GeneratingModel):
         """From the decoder's token ids to the result of `g.head`."""
         raise NotImplementedError
 
-    @property
-    def max_input_tokens(self) -> int:
-        """The longest source that the encoder can run."""
-        return self.max_positions
-
-    @property
-    def start_token(self) -> int:
-        for key in ("decoder_start_token_id", "bos_token_id"):
-            for settings in (self.generation_config, self.checkpoint_config):
-                if isinstance(token := settings.get(key), int):
-                    return token
-        raise ModelError(f"{self.model_dir} has no decoder_start_token_id in its config.json.")
-
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         def encoder(graph: Graph, weights: Weights, target: Target) -> None:
             batch = EncoderBatch(graph)
@@ -65,7 +52,7 @@ class EncoderDecoderModel(GeneratingModel):
 
         return {"encoder": encoder, "decoder": decoder}
 
-    def _new_decoder(self) -> CrossDecoder | PagedDecoder:
+    def new_decoder(self) -> CrossDecoder | PagedDecoder:
         encoder, decoder = self._session("encoder"), self._session("decoder")
         if self.kernels == "portable":
             return CrossDecoder(decoder, self._budget, functools.partial(_fill, encoder))
@@ -77,7 +64,8 @@ def _encode(
     encoder: Session, heads: int, size: int, dtype: DTypeLike, sources: Sequence[Sequence[int]]
 ) -> Iterator[Array]:
     """For each source: [keys and values of each layer, heads, tokens, size]."""
-    for states in run_encoder(encoder, sources):
+    for outputs in run_encoder(encoder, [{"input_ids": source} for source in sources], ["cross_states"]):
+        states = outputs["cross_states"]
         yield states.astype(dtype, copy=False).reshape(len(states), -1, heads, size).transpose(1, 2, 0, 3)
 
 

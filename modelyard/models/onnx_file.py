@@ -11,8 +11,10 @@ from modelyard.errors import ConfigError, ModelError, require
 from modelyard.hub import Repository
 from modelyard.hub.onnx_files import check_data_files, read_outline
 from modelyard.models.base import Model
-from modelyard.models.source import CONFIG_NAME, ONNX_TYPE, find_graph
-from modelyard.registry import MODELS
+from modelyard.models.choice import ONNX_TYPE
+from modelyard.models.source import CONFIG_NAME, find_graph
+from modelyard.registry import MODELS, known_keys
+from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime.devices import choose_device, wants_cuda
 from modelyard.runtime.session import Session
 from modelyard.runtime.signature import Signature
@@ -31,6 +33,10 @@ class OnnxModel(Model):
     registered under the same two names is then chosen with it.
     """
 
+    backend = "file"
+    description = "a model: an .onnx file, or a folder or hub repository that holds one"
+
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
         checked = _checked(options, "model", "")
@@ -79,7 +85,7 @@ class OnnxModel(Model):
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        if cls.__init__.__module__.startswith("modelyard."):
+        if takes_known_keys(cls):
             _checked(options, origin, prefix)
 
     def forward(self, inputs: Any) -> Any:

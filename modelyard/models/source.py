@@ -1,4 +1,4 @@
-"""From a config's `model` section to the model's files, and to the class that loads them."""
+"""From a config's `model` section to the model's files."""
 
 import os
 import posixpath
@@ -8,24 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelyard.config import FolderConfig, SourceOptions, check
+from modelyard.config import FolderConfig, LoadOptions, SourceOptions, check
 from modelyard.config.folder import FILE_NAME
 from modelyard.config.paths import anchored_model, anchored_path
 from modelyard.config.tuning_results import read_results
-from modelyard.errors import ModelError, blaming, suggest
+from modelyard.errors import ModelError, suggest
 from modelyard.files import read_settings
 from modelyard.hub import Repository, open_repository
-from modelyard.hub.onnx_files import is_onnx, read_outline
-from modelyard.registry import MODELS
-from modelyard.tasks import SPECS, Tasks, canonical
+from modelyard.hub.onnx_files import is_onnx
 
 CONFIG_NAME = "config.json"
-
-ONNX_TYPE = "onnx"
-"""The name of the model class, and of the pipeline if it needs its own, with which a task runs a ready ONNX file."""
-
-TASK_KEY = "modelyard.task"
-"""In an ONNX file's metadata, it names the file's task."""
 
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
 _SOURCE_WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
@@ -46,71 +38,29 @@ class Source:
         asked = self.asked.model_dump(exclude_defaults=True)
         return {**asked, "source": self.repository.source, "revision": self.repository.revision}
 
-    def task(self, base: type = object) -> str | None:
-        """The task that the folder names, else the first for which its type is registered as a subclass of `base`."""
-        kind, named = self._model_type(None), canonical(self.folder_config.task)
-        tasks = [task for task, group in MODELS.modules.items() if kind in group and issubclass(group[kind], base)]
-        if self._only_onnx and not self.asked.type and not self.folder_config.model.get("type"):
-            tasks = [task for task in tasks if ONNX_TYPE in MODELS.modules[task] or not _builds_graphs(kind, task)]
-            if named or not tasks:
-                return named or self._task_of_graph()
-        return named if named in tasks or not tasks else min(tasks, key=lambda task: [*SPECS, task].index(task))
+    @property
+    def checkpoint_config(self) -> dict[str, Any]:
+        return read_settings(self.repository.folder / CONFIG_NAME, optional=True)
 
-    def runs_onnx(self, task: str | None) -> bool:
-        """Whether a ready ONNX file is what runs for this task, because nothing else is named or could be built."""
-        if self.asked.type or (self.folder_config.model.get("type") and self.folder_config.serves(task)):
-            return bool(self._model_type(task) == ONNX_TYPE)
-        if self.repository.graph or task == Tasks.onnx_base:
+    @property
+    def has_weights(self) -> bool:
+        return any(map(_SOURCE_WEIGHTS.fullmatch, self.repository.files))
+
+    @property
+    def has_only_onnx(self) -> bool:
+        """Whether it is ready ONNX files that someone else exported, with nothing to build graphs from."""
+        if self.repository.graph:
             return True
-        kind, group = self._model_type(task), MODELS.modules.get(task or "", {})
-        return self._only_onnx and ONNX_TYPE in group and (kind not in group or _builds_graphs(kind, task))
+        return not self.has_weights and not self.folder_config.export and bool(_graphs(self.repository))
 
-    def model_class(self, task: str | None) -> Any:
-        if self.runs_onnx(task):
-            if cls := MODELS.get(ONNX_TYPE, task or Tasks.onnx_base):
-                return cls
-            able = ", ".join(name for name, group in MODELS.modules.items() if ONNX_TYPE in group)
-            raise ModelError(f"{task} cannot run the ONNX file {self.repository.source}. These tasks can: {able}.")
-        kind = self._model_type(task)
-        if isinstance(kind, type):
-            return kind
-        group = MODELS.modules.get(task or Tasks.text_generation, {})
-        for cls in group.values():
-            if hasattr(cls, "stands_in") and cls.stands_in(self, group.get(kind)):
-                return cls
-        if kind is None:
-            raise ModelError(
-                f"{self.repository.source} is not a model folder: it has no {CONFIG_NAME} with a model_type, "
-                f"and no {FILE_NAME} with a model.type."
-            )
-        with blaming(f"Cannot load {self.repository.source}", self.folder_config.remote_code_note):
-            return MODELS.require(kind, task or Tasks.text_generation)
-
-    def _model_type(self, task: str | None) -> Any:
+    def model_type(self, task: str | None) -> Any:
         """The user's choice, else the folder's where that was made for this task, else the checkpoint's own."""
         if self.asked.type or self.repository.graph:
             return self.asked.type
         kind = self.folder_config.model.get("type")
         if not kind or (task and not self.folder_config.serves(task)):
-            kind = read_settings(self.repository.folder / CONFIG_NAME, optional=True).get("model_type") or kind
+            kind = self.checkpoint_config.get("model_type") or kind
         return str(kind) if kind else None
-
-    @property
-    def _only_onnx(self) -> bool:
-        if self.repository.graph:
-            return True
-        weights = any(map(_SOURCE_WEIGHTS.fullmatch, self.repository.files))
-        return not weights and not self.folder_config.export and bool(_graphs(self.repository))
-
-    def _task_of_graph(self) -> str:
-        path = self.repository.folder / find_graph(self.repository)
-        task = canonical(read_outline(path).metadata.get(TASK_KEY)) or Tasks.onnx_base
-        if MODELS.get(ONNX_TYPE, task) is None:
-            raise ModelError(
-                f"{path} names its task as {task!r}, for which nothing here runs an ONNX file. "
-                f"Install the plugin that adds it, or ask for the task {Tasks.onnx_base}."
-            )
-        return task
 
 
 def open_source(section: Mapping[str, Any], origin: str = "from_pretrained", prefix: str = "") -> Source:
@@ -164,6 +114,16 @@ def _graphs(repository: Repository) -> list[str]:
     return sorted(filter(is_onnx, repository.files))
 
 
-def _builds_graphs(kind: Any, task: str | None) -> bool:
-    """Such a class needs source weights. Any other may well know what to do with an ONNX file."""
-    return hasattr(MODELS.get(kind, task or ""), "recipes")
+def megatron_section(repository: Repository) -> dict[str, Any]:
+    section = read_settings(repository.folder / FILE_NAME, optional=True).get("megatron") or {}
+    if not isinstance(section, dict):
+        raise ModelError(f"{repository.folder / FILE_NAME}: 'megatron' must be a mapping.")
+    return section
+
+
+def folder_world_size(repository: Repository) -> int | None:
+    """What a folder's `configuration.json` asks for, where ModelScope looks for it."""
+    path = repository.folder / FILE_NAME
+    model = read_settings(path, optional=True).get("model") or {}
+    size = megatron_section(repository).get("world_size") or model.get("world_size")
+    return check(LoadOptions, {"world_size": size}, origin=str(path), error=ModelError).world_size

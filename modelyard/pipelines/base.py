@@ -1,23 +1,38 @@
 """The base of every pipeline."""
 
 import contextlib
+import functools
 import os
 import pkgutil
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 from modelyard.config import Options, preprocessor_steps
 from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
-from modelyard.pipelines import calls, collation, saving
+from modelyard.pipelines import batching, calls, collation, saving
 from modelyard.pipelines.asynchronous import in_thread
 from modelyard.pipelines.calls import Call, Keywords
+from modelyard.pipelines.checks import Check
 from modelyard.pipelines.items import Failure, Reader, attempt, is_one_input, unwrap
+from modelyard.pipelines.reference import Reference
 from modelyard.preprocessors.base import build_preprocessor, steps_of
-from modelyard.registry import MODELS, PIPELINES
+from modelyard.registry import MODELS, PIPELINES, known_keys
+from modelyard.registry.tasks import task_named
 from modelyard.runtime.devices import choose_device, parse_device
-from modelyard.tasks import spec_of
+
+
+class Origin(NamedTuple):
+    """What a pipeline was made from. A constructor's signature is ModelScope's, and has no place for these."""
+
+    task: str | None
+    config: dict[str, Any]
+    repository: Repository | None
+    owns_model: bool
+    preprocessor: Any = None
+    arguments: Collection[str] = ()  # the keywords that are for its constructor alone
+    defaults: dict[str, Any] = {}
 
 
 class Pipeline:
@@ -33,6 +48,9 @@ class Pipeline:
     batch_size: ClassVar[int | None] = None
     """The default of the option. With None, `forward` sees one item at a time, as `preprocess` returned it."""
 
+    concurrency: ClassVar[int | None] = None
+    """For a model that batches by itself: the default of `batch_size`, which then counts the requests under way."""
+
     padding: ClassVar[Mapping[str, Any]] = {}
     """The value to pad each of these keys with. Without it, only items of equal shape share a batch."""
 
@@ -42,35 +60,46 @@ class Pipeline:
     default_preprocessor: ClassVar[type | None] = None
     """The class that ends this pipeline's preprocessing. It is added after the configured steps if they lack it."""
 
-    _checks_lists_first: ClassVar[bool] = False  # for inputs that are small and quick to preprocess
+    model_protocol: ClassVar[type[Model] | None] = None
+    """What its model must be, such as `TextEncoder`."""
 
+    model_class: ClassVar[type[Model] | None] = None
+    """The class that loads its model, where the folder's files do not choose one."""
+
+    checks_lists_first: ClassVar[bool] = False
+    """Whether a whole list is preprocessed before any of it runs. That suits inputs that are small and quick."""
+
+    _origin: Origin
+    _closed = False
+    _inner: tuple["Pipeline", ...] = ()
+    _default_call: Call | None = None
+
+    @known_keys
     def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        self.task, kind = _registered_as(type(self))
-        self._owns_model = isinstance(model, str | os.PathLike) and self.runs_registered_models(self.task)
-        if self._owns_model:
-            model = Model.from_pretrained(model, task=self.model_task or self.task, device=device)
-        self.model = model
-        self.device = _device_of(model, device)
-        if isinstance(model, Model):
-            model.prepare()
-        self._repository: Repository | None = getattr(model, "repository", None)
-        if isinstance(model, str | os.PathLike) and os.path.isdir(model):  # noqa: PTH112
-            self._repository = LocalFolder(model)
+        steps, origin = preprocessor_steps(preprocessor), vars(self).get("_origin")
+        task, kind = (origin.task, None) if origin else _registered_as(type(self))
+        if loads := isinstance(model, str | os.PathLike) and self.runs_registered_models(task):
+            model = (self.model_class or Model).from_pretrained(model, task=self.model_task or task, device=device)
+        if origin is None:
+            config = saving.describe(
+                task, kind, model.config if isinstance(model, Model) else model, steps, device, options
+            )
+            origin = Origin(task, config, _repository_of(model), owns_model=loads)
+        self._take_parts(origin, model, device, options)
+        if (protocol := self.model_protocol) and not isinstance(model, protocol):
+            found = "" if model is None else f", not {type(model).__name__}"
+            raise ConfigError(f"{self.task} needs {protocol.description}{found}.")
+        self.preprocessor = self._completed(steps or steps_of(origin.preprocessor))
+        self.set_up()
 
-        steps = preprocessor_steps(preprocessor)
-        self.preprocessor = build_preprocessor(steps, self.task, self._repository)
-        built, default = steps_of(self.preprocessor), self.default_preprocessor
-        if default and not (built and isinstance(built[-1], default)):
-            self.preprocessor = build_preprocessor([*built, {"type": default}], self.task, self._repository)
-
-        self._closed = False
-        self._inner: list[Pipeline] = []
-        self._defaults = options
-        self._default_call: Call | None = None
-        section = model.config if isinstance(model, Model) else model
-        self._config = saving.describe(self.task, kind, section, steps, device, options)
+    @functools.cached_property
+    def preprocessor(self) -> Any:
+        return self._completed(steps_of(self._origin.preprocessor))  # for a constructor that does not call this class's
 
     # Hooks
+
+    def set_up(self) -> None:
+        """Finish the constructor's work, now that `model` and `preprocessor` are there."""
 
     def preprocess(self, inputs: Any, *args: Any, **options: Any) -> Any:
         """One input, to what `forward` takes. Arrays carry a leading axis of 1."""
@@ -86,11 +115,15 @@ class Pipeline:
 
     def stream(self, inputs: Any, *args: Any, **options: Any) -> Iterable[Any]:
         """Yield outputs for one preprocessed item as they come. Each is postprocessed."""
-        yield self._forward_one(inputs, options)
+        yield self._run_one(inputs, options)
 
     def collate(self, items: Sequence[Any]) -> Any:
         """Join preprocessed items into a batch. If you override it, items of any shape may share one."""
         return collation.collate(items, self.padding)
+
+    def reference_checks(self, reference: Reference) -> Iterable[Check]:
+        """For `verify`: call this pipeline as a user would, and compare its results with another library's."""
+        return ()
 
     def _sanitize_parameters(self, **options: Any) -> tuple[Keywords, Keywords, Keywords]:
         """ModelScope's alternative to `Options`: return the keywords of preprocess, forward and postprocess."""
@@ -103,7 +136,7 @@ class Pipeline:
         """
         if not isinstance(self.model, Model):
             raise ConfigError(f"{self.task} needs a model: name one that serves {task}.")
-        self._inner.append(_from_builder("build_pipeline")(task, self.model, **options))
+        self._inner += (_from_builder("build_pipeline")(task, self.model, **options),)
         return self._inner[-1]
 
     # Calls
@@ -128,7 +161,7 @@ class Pipeline:
         item = self.preprocess(inputs, **call.preprocess)
         if self._overrides("stream"):
             return self._chunks(self._on_device(self.stream, item, call.stream), call)
-        return self._chunks(map(unwrap, self._forward_all([item], call)), call)
+        return self._chunks(map(unwrap, self._outputs([item], call)), call)
 
     async def acall(self, inputs: Any, **options: Any) -> Any:
         """A call that leaves the event loop free, and stops when cancelled. Any iterable gives a list."""
@@ -149,22 +182,22 @@ class Pipeline:
     @property
     def config(self) -> dict[str, Any]:
         """What `build_pipeline(config=...)` rebuilds this pipeline from, with the hub's commit pinned."""
-        return dict(saving.plain(self._config))
+        return dict(saving.plain(self._origin.config))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the source weights, the tokenizer and `configuration.json`: a folder that opens on any device."""
         self._check_open()
-        saving.save(folder, self._config, self.model, self._repository, self._all_steps())
+        saving.save(folder, self._origin.config, self.model, self._origin.repository, self._all_steps())
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Write ONNX graphs for this device and precision, in a folder that opens without building anything."""
         self._check_open()
-        saving.export(folder, self._config, self.model, self._all_steps(), options)
+        saving.export(folder, self._origin.config, self.model, self._all_steps(), options)
 
     def close(self) -> None:
         """Free the model, unless it was handed in as an object and so may be shared."""
         self._closed = True
-        if self._owns_model and isinstance(self.model, Model):
+        if self._origin.owns_model and isinstance(self.model, Model):
             self.model.close()
 
     def __enter__(self) -> Self:
@@ -178,7 +211,7 @@ class Pipeline:
         return _from_builder("rebuild"), (self.config, sorted({type(part).__module__ for part in parts}))
 
     def __repr__(self) -> str:
-        source = self._config.get("model", {}).get("source")
+        source = self._origin.config.get("model", {}).get("source")
         return f"{type(self).__name__}(task={self.task!r}, model={source!r}, device={self.device!r})"
 
     # The machinery
@@ -186,15 +219,32 @@ class Pipeline:
     @classmethod
     def runs_registered_models(cls, task: str | None) -> bool:
         """If not, the pipeline is handed the model's folder and does what it likes with it."""
-        return (cls.model_task or task) in MODELS.modules
+        return cls.model_class is not None or (cls.model_task or task) in MODELS.modules
+
+    def _take_parts(self, origin: Origin, model: Any, device: str | None, options: Mapping[str, Any]) -> None:
+        """`options` are those that a subclass's constructor passed on. The user's hold, even if it dropped them."""
+        self._origin, self.task, self.model, self.device = origin, origin.task, model, _device_of(model, device)
+        free_form = self._overrides("_sanitize_parameters")
+        self._defaults = {k: v for k, v in options.items() if free_form or k not in origin.arguments} | origin.defaults
+        if isinstance(model, Model):
+            model.prepare()
+
+    def _completed(self, steps: Sequence[Any]) -> Any:
+        repository, default = self._origin.repository, self.default_preprocessor
+        built = steps_of(build_preprocessor(steps, self.task, repository))
+        lacking = default and not (built and isinstance(built[-1], default))
+        return build_preprocessor([*built, {"type": default}] if lacking else built, self.task, repository)
 
     @classmethod
-    def _overrides(cls, hook: str, base: type | None = None) -> bool:
-        return getattr(cls, hook) is not getattr(base or Pipeline, hook)
+    def _overrides(cls, hook: str) -> bool:
+        return getattr(cls, hook) is not getattr(Pipeline, hook)
 
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Options that the checkpoint sets, below all of the user's."""
         return {}
+
+    def _check_options(self, options: Any) -> None:
+        """Refuse what this model cannot do: once for the call, and not for each item."""
 
     def _all_steps(self) -> list[Any]:
         return [*steps_of(self.preprocessor), *(step for inner in self._inner for step in inner._all_steps())]
@@ -215,10 +265,15 @@ class Pipeline:
             return Call(handling, before, during, after, during)
 
         record = calls.check_options(self.Options, options, origin)
-        hooks = ["preprocess", "forward", "postprocess", "stream" if self._overrides("stream") else "forward"]
-        call = Call(
-            handling, *(calls.keywords_for(getattr(type(self), h), record) if self._overrides(h) else {} for h in hooks)
+        self._check_options(record)
+        streams = self._overrides("stream")
+        before, during, after, streaming = (
+            calls.keywords_for(getattr(type(self), hook), record) if self._overrides(hook) else {}
+            for hook in ("preprocess", "forward", "postprocess", "stream" if streams else "forward")
         )
+        if handling.batch_size and calls.names(type(self).stream, "batch_size"):
+            streaming["batch_size"] = handling.batch_size
+        call = Call(handling, before, during, after, streaming)
         if not given:
             self._default_call = call
         return call
@@ -227,29 +282,36 @@ class Pipeline:
         self._check_open()
         raising, reader = call.handling.on_error == "raise", Reader(inputs)
         items: Iterable[Any] = (attempt(self.preprocess, item, **call.preprocess) for item in reader)
-        if self._checks_lists_first and raising and numbered and isinstance(inputs, list):
+        if self.checks_lists_first and raising and numbered and isinstance(inputs, list):
             items = [unwrap(item, index) for index, item in enumerate(items)]
-        with contextlib.closing(self._forward_all(items, call)) as outputs:
+        with contextlib.closing(self._outputs(items, call)) as outputs:
             for index, output in enumerate(outputs):
-                self._check_open()
                 result, place = attempt(self._result, output, call=call), index if numbered else None
                 yield result.at(place) if isinstance(result, Failure) and not raising else unwrap(result, place)
         reader.check()
 
-    def _forward_all(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
-        """Yield each item's outputs, or its `Failure`, in order."""
-        if batch_size := call.handling.batch_size or self.batch_size:
+    def _outputs(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
+        """Yield what `forward` gives for each item, or its `Failure`, in order."""
+        size, options = call.handling.batch_size or self.batch_size or self.concurrency, call.forward
+        if self.concurrency and calls.names(type(self).forward, "defer"):
+            started: Iterable[Any] = (attempt(self.forward, item, **options, defer=True) for item in items)
+        elif size and not self.concurrency:
             any_shape = self._overrides("collate")
-            yield from collation.run_in_batches(
+            started = batching.in_batches(
                 items,
-                batch_size,
+                size,
                 group=lambda item: None if any_shape else collation.layout(item, self.padding),
-                run=lambda batch: self._forward_batch(batch, call.forward),
+                run=lambda batch: self._forward_batch(batch, options),
             )
         else:
-            yield from (attempt(self._forward_one, item, options=call.forward) for item in items)
+            started = (attempt(self._run_one, item, options=options) for item in items)
+        with contextlib.closing(batching.progress(started, lambda: size or 1)) as progress:
+            for output in progress:
+                self._check_open()
+                if batching.is_done(output):
+                    yield attempt(batching.Job.result, output) if isinstance(output, batching.Job) else output
 
-    def _forward_one(self, item: Any, options: Keywords) -> Any:
+    def _run_one(self, item: Any, options: Keywords) -> Any:
         collates = self.batch_size or self._overrides("collate")
         return self._forward_batch([item], options)[0] if collates else self._on_device(self.forward, item, options)
 
@@ -273,9 +335,13 @@ class Pipeline:
         self._check_keys(result)
         return result
 
+    @functools.cached_property
+    def _result_keys(self) -> Sequence[str]:
+        return task_named(self.task).result_keys
+
     def _check_keys(self, result: Any) -> None:
         present = result if isinstance(result, Mapping) else ()
-        if missing := [key for key in spec_of(self.task).result_keys if key not in present]:
+        if missing := [key for key in self._result_keys if key not in present]:
             raise PipelineError(
                 f"A {self.task} result must have {', '.join(missing)}; {type(self).__name__}'s has not."
             )
@@ -291,6 +357,12 @@ def _registered_as(cls: type) -> tuple[str | None, str | type]:
         if entry := PIPELINES.entry_of(base):
             return entry.group, entry.name if base is cls else cls
     return None, cls
+
+
+def _repository_of(model: Any) -> Repository | None:
+    if isinstance(model, str | os.PathLike) and os.path.isdir(model):  # noqa: PTH112
+        return LocalFolder(model)
+    return getattr(model, "repository", None)
 
 
 def _device_of(model: Any, asked: str | None) -> str:

@@ -13,15 +13,17 @@ from modelyard.errors import ConfigError, RegistryError, blaming
 from modelyard.hub import Repository
 from modelyard.models import Model
 from modelyard.models.base import load_model
-from modelyard.models.source import ONNX_TYPE, Source, folder_config_of, open_source
+from modelyard.models.choice import ONNX_TYPE, choose_model, choose_task, runs_onnx
+from modelyard.models.source import Source, folder_config_of, open_source
 from modelyard.pipelines import saving
-from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines.base import Origin, Pipeline
 from modelyard.pipelines.choice import Choice, Level, choose_pipeline, known_task
 from modelyard.preprocessors.base import build_preprocessor, steps_from_folder
-from modelyard.registry import MODELS, PIPELINES, build_from_cfg
+from modelyard.registry import MODELS, PIPELINES
 from modelyard.registry.arguments import named_parameters, offered
+from modelyard.registry.registry import check_arguments
+from modelyard.registry.tasks import task_named
 from modelyard.runtime.devices import choose_device, parse_device
-from modelyard.tasks import spec_of
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -75,11 +77,10 @@ def build_pipeline(
     else:
         loaded = section = None
 
-    pipe = _construct(choice, loaded, built, device)
-    pipe.task, pipe._repository, pipe._owns_model = task, found.repository, found.model is None
-    pipe._config = saving.describe(task, choice.kind, section, steps, device, choice.arguments | choice.defaults)
-    pipe._config |= user.model_dump(include={"name", "imports"}, exclude_defaults=True)
-    return pipe
+    described = saving.describe(task, choice.kind, section, steps, device, choice.arguments | choice.defaults)
+    described |= user.model_dump(include={"name", "imports"}, exclude_defaults=True)
+    made_from = Origin(task, described, found.repository, found.model is None, built, choice.arguments, choice.defaults)
+    return _construct(choice, made_from, loaded, device)
 
 
 def pipeline(
@@ -128,7 +129,7 @@ def _model_section(user: UserConfig, model: Any, loading: Mapping[str, Any], tas
             section.pop("revision", None)  # it pinned the config's own model
         section["source"] = model
     elif section.get("source") is None:
-        section["source"] = spec_of(task).default_model
+        section["source"] = task_named(task).default_model
     return {**section, **loading}
 
 
@@ -152,7 +153,7 @@ def _task_of(found: _Found) -> str | None:
         with blaming(FILE_NAME, found.folder.remote_code_note):
             return known_task(found.folder.task)
     entry = MODELS.entry_of(type(found.model))
-    task = found.source.task() if found.source else entry.group if entry else None
+    task = choose_task(found.source) if found.source else entry.group if entry else None
     return task and known_task(task)
 
 
@@ -160,7 +161,7 @@ def _runs_onnx(found: _Found, task: str | None) -> bool:
     """Whether the model is a ready ONNX file, and the task has a pipeline of its own for those."""
     if task is None or PIPELINES.get(ONNX_TYPE, task) is None:
         return False
-    return found.source.runs_onnx(task) if found.source else type(found.model) is MODELS.get(ONNX_TYPE, task)
+    return runs_onnx(found.source, task) if found.source else type(found.model) is MODELS.get(ONNX_TYPE, task)
 
 
 def _preprocessor(
@@ -186,7 +187,7 @@ def _load(
         repository.fetch(repository.files)
         return str(repository.folder / (repository.graph or "")), source.pinned
     with blaming(f"{origin}: 'model.type'") if source.asked.type else contextlib.nullcontext():
-        model_cls = source.model_class(cls.model_task or task)
+        model_cls = cls.model_class or choose_model(source, cls.model_task or task)
     if not issubclass(model_cls, Model):
         raise RegistryError(f"{model_cls.__name__} is used as a model, but does not extend modelyard.Model.")
     model_cls.check_options({key: value for key, value in source.options.items() if key in loading}, _ARGUMENTS, "")
@@ -195,23 +196,16 @@ def _load(
     return model, model.config
 
 
-def _construct(choice: Choice, model: Any, preprocessor: Any, device: str | None) -> Pipeline:
-    """A plugin's constructor may drop its keywords, or never call the base's. What the user asked for still holds."""
+def _construct(choice: Choice, origin: Origin, model: Any, device: str | None) -> Pipeline:
+    """The pipeline has its parts before its constructor runs, since a plugin's may never call the base's."""
     cls = choice.cls
-    if preprocessor is not None and "preprocessor" not in named_parameters(cls):
+    if origin.preprocessor is not None and "preprocessor" not in named_parameters(cls):
         raise ConfigError(f"{cls.__name__} takes no preprocessor. Add the parameter to its constructor.")
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
-    parts = offered(cls, model=model, preprocessor=preprocessor, device=device)
-    arguments = {**choice.arguments, **(choice.defaults if takes_any else {}), **parts, "type": cls}
-    pipe: Pipeline = build_from_cfg(arguments, PIPELINES)
-
-    if not hasattr(pipe, "_config"):
-        own = dict(vars(pipe))
-        Pipeline.__init__(pipe, model, preprocessor, device)
-        vars(pipe).update(own)
-    if pipe.preprocessor is None:
-        pipe.preprocessor = preprocessor
-    free_form = cls._overrides("_sanitize_parameters")
-    passed_on = {key: value for key, value in pipe._defaults.items() if free_form or key not in choice.arguments}
-    pipe._defaults, pipe._default_call = passed_on | choice.defaults, None
+    parts = offered(cls, model=model, preprocessor=origin.preprocessor, device=device)
+    arguments = {**choice.arguments, **(choice.defaults if takes_any else {}), **parts}
+    check_arguments(cls, arguments)
+    pipe = cls.__new__(cls)
+    pipe._take_parts(origin, model, None if cls.model_class else device, {})
+    cls.__init__(pipe, **arguments)
     return pipe

@@ -54,9 +54,9 @@ def check_options(
     also: Iterable[str] = (),
 ) -> Any:
     """`also` are further names to suggest for a misspelt one."""
-    names = field_names(record)
-    if unknown := [key for key in options if key not in names]:
-        valid = [*names, *also, *Handling.model_fields, *LOAD_KEYS]
+    fields = field_names(record)
+    if unknown := [key for key in options if key not in fields]:
+        valid = [*fields, *also, *Handling.model_fields, *LOAD_KEYS]
         raise ConfigError(
             f"{origin}: " + " ".join(f"unknown option '{prefix}{k}'. {suggest(k, valid)}" for k in unknown)
         )
@@ -65,10 +65,14 @@ def check_options(
 
 def keywords_for(hook: Callable[..., Any], options: Any) -> Keywords:
     """A hook gets the options that it names, all of them for `**options`, or the record itself as `options`."""
-    item, names, takes_all = _parameters(hook)
-    wanted = [name for name in field_names(type(options)) if (takes_all or name in names) and name != item]
+    item, named, takes_all = _parameters(hook)
+    wanted = [name for name in field_names(type(options)) if (takes_all or name in named) and name != item]
     fields = {name: getattr(options, name) for name in wanted}
-    return {**fields, "options": options} if "options" in names else fields
+    return {**fields, "options": options} if "options" in named else fields
+
+
+def names(hook: Callable[..., Any], parameter: str) -> bool:
+    return parameter in _parameters(hook)[1]
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from modelyard.pipelines import calls
 from modelyard.pipelines.base import Pipeline
 from modelyard.registry import PIPELINES
 from modelyard.registry.arguments import from_folder, named_parameters
-from modelyard.tasks import canonical
+from modelyard.registry.tasks import task_named
 
 
 class Level(NamedTuple):
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 
 def known_task(task: object) -> str:
-    name = canonical(task) if isinstance(task, str) else None
+    name = task_named(task).name if isinstance(task, str) else None
     if name is None or name not in PIPELINES.modules:
         raise RegistryError(f"unknown task {task!r}. {suggest(task, PIPELINES.modules)}")
     return name

@@ -1,17 +1,12 @@
 """Joins preprocessed items into batches, and splits a batch's outputs again."""
 
 import copy
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from modelyard.errors import PipelineError
-from modelyard.pipelines.items import Failure, attempt
-
-BATCHES_AHEAD = 16  # how many batches' worth of items are read at once, to find those that go well together
 
 
 def collate(items: Sequence[Any], padding: Mapping[str, Any], fill: Any = None) -> Any:
@@ -83,30 +78,3 @@ def layout(item: Any, padding: Mapping[str, Any], padded: bool = False) -> Hasha
 
 def size(item: Any) -> int:
     return sum(leaf.size for leaf in _leaves(item) if isinstance(leaf, np.ndarray))
-
-
-def run_in_batches(
-    items: Iterable[Any], batch_size: int, group: Callable[[Any], Hashable], run: Callable[[list[Any]], list[Any]]
-) -> Iterator[Any]:
-    """Yield each item's output, or its `Failure`, in order. Items of one `group` and of like size run together."""
-    items = iter(items)
-    while window := list(itertools.islice(items, batch_size * BATCHES_AHEAD if batch_size > 1 else 1)):
-        groups: dict[Hashable, list[int]] = defaultdict(list)
-        for place, item in enumerate(window):
-            if not isinstance(item, Failure):
-                groups[group(item)].append(place)
-        for places in groups.values():
-            places.sort(key=lambda place: size(window[place]))
-            for start in range(0, len(places), batch_size):
-                batch = places[start : start + batch_size]
-                for place, output in zip(batch, _isolating(run, [window[place] for place in batch]), strict=True):
-                    window[place] = output
-        yield from window
-
-
-def _isolating(run: Callable[[list[Any]], list[Any]], batch: list[Any]) -> list[Any]:
-    """When a batch fails, run its items alone, so that only those at fault fail."""
-    outputs = attempt(run, batch)
-    if not isinstance(outputs, Failure):
-        return list(outputs)
-    return [outputs] if len(batch) == 1 else [_isolating(run, [item])[0] for item in batch]

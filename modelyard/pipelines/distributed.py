@@ -5,7 +5,7 @@ import inspect
 import itertools
 import os
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,10 +13,9 @@ from modelyard.config import LoadOptions, check
 from modelyard.errors import ConfigError, suggest
 from modelyard.models.backends.ranks import Ranks
 from modelyard.models.backends.ranks.group import CALL_SECONDS
-from modelyard.models.backends.ranks.rank_folder import RANKS, RankFolder
+from modelyard.models.backends.ranks.rank_folder import RankFolder
 from modelyard.pipelines.base import Pipeline
-from modelyard.pipelines.calls import Call
-from modelyard.pipelines.items import attempt
+from modelyard.registry import known_keys
 
 
 class DistributedPipeline(Pipeline):
@@ -27,7 +26,7 @@ class DistributedPipeline(Pipeline):
     set, and gradients off.
     """
 
-    model_task = RANKS
+    model_class = RankFolder
 
     world_size: int = 1
     """The number of ranks, where neither the caller nor the model's folder gives one."""
@@ -35,6 +34,7 @@ class DistributedPipeline(Pipeline):
     rank_timeout: ClassVar[float] = CALL_SECONDS
     """How many seconds a call, or a stream's next chunk, may take before a rank counts as hung."""
 
+    @known_keys
     def __init__(
         self,
         model: Any = None,
@@ -48,11 +48,12 @@ class DistributedPipeline(Pipeline):
             raise ConfigError(f"{cls.__name__} must define the class method {missing[0]}.")
         if not isinstance(model, str | os.PathLike | RankFolder | None):
             raise ConfigError(f"{cls.__name__} loads its model in each rank. Give it a folder or a hub id.")
+        world_size = check(LoadOptions, {"world_size": world_size}, origin=cls.__name__).world_size
+        described = "_origin" in vars(self)  # by the builder
         super().__init__(model, preprocessor, "cpu", **options)
-        self._config["device"] = device or "auto"
-        if world_size is not None:
-            world_size = check(LoadOptions, {"world_size": world_size}, origin=cls.__name__).world_size
-            self._config["pipeline"]["world_size"] = world_size
+        if not described:
+            self._origin.config["device"] = device or "auto"
+            self._origin.config["pipeline"] |= {"world_size": world_size} if world_size else {}
 
         folder: RankFolder | None = self.model
         self.model_dir = folder.model_dir if folder else None
@@ -76,7 +77,7 @@ class DistributedPipeline(Pipeline):
         raise NotImplementedError
 
     @classmethod
-    def _forward_one(cls, inputs: dict[str, Any]) -> Any:  # type: ignore[override]
+    def _forward_one(cls, inputs: dict[str, Any]) -> Any:
         """`inputs["inputs"]` is an item or a batch, as tensors on the device. `inputs["forward_params"]` has options.
 
         Rank 0's result goes to `postprocess`, with its tensors as arrays.
@@ -95,7 +96,7 @@ class DistributedPipeline(Pipeline):
 
     def stream(self, inputs: Any, *args: Any, **options: Any) -> Iterable[Any]:
         if not self._defines("_stream_one"):
-            yield Pipeline._forward_one(self, inputs, options)
+            yield self._run_one(inputs, options)
             return
         stream = next(self._streams)
         try:
@@ -108,13 +109,6 @@ class DistributedPipeline(Pipeline):
     def close(self) -> None:
         super().close()
         self.ranks.close()
-
-    def _forward_all(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
-        """ModelScope's name for the ranks' hook hides the base's own `_forward_one`."""
-        if call.handling.batch_size or self.batch_size:
-            return super()._forward_all(items, call)
-        alone = functools.partial(Pipeline._forward_one, self)
-        return (attempt(alone, item, options=call.forward) for item in items)
 
     @classmethod
     def _defines(cls, hook: str) -> bool:

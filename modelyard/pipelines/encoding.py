@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Array
+from modelyard.models import TextEncoder
 from modelyard.pipelines.base import Pipeline
 from modelyard.preprocessors import TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
@@ -23,12 +23,10 @@ class EncodingPipeline(Pipeline):
 
     batch_size = 64
     default_preprocessor = TextPreprocessor
-    _checks_lists_first = True
+    model_protocol = TextEncoder
+    checks_lists_first = True
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
-        if not hasattr(self.model, "max_input_tokens") or hasattr(self.model, "engine"):
-            raise ConfigError(f"{self.task} needs a text encoder, not {type(self.model).__name__}.")
+    def set_up(self) -> None:
         text: Any = steps_of(self.preprocessor)[-1]
         self.tokenizer: Tokenizer = text.tokenizer
 

@@ -1,21 +1,33 @@
 """What the pipelines that generate text share: requests to the engine, and their results."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, NotRequired, TypedDict
 
+from modelyard.config import field_names
 from modelyard.errors import ConfigError
 from modelyard.generation import FinishReason, GenerationOptions, Hypothesis, Request
+from modelyard.models import Generator, Model
 from modelyard.pipelines.base import Pipeline
-from modelyard.pipelines.calls import Call
-from modelyard.pipelines.items import Failure, attempt
+from modelyard.pipelines.batching import Job
+from modelyard.pipelines.checks import Check
 from modelyard.pipelines.lengths import check_vocabulary
+from modelyard.pipelines.reference import Reference
 from modelyard.preprocessors import TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.text.detokenizer import Detokenizer, stop_check
+from modelyard.tasks import OutputKeys
 
-DEFAULT_BATCH_SIZE = 16
-BATCHES_AHEAD = 8  # how far finished results may pile up behind a slow one
+GENERATED_KEYS = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, OutputKeys.USAGE)
+
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "max_new_tokens": 8,
+    "stop": (),
+    "on_error": "raise",
+}
 
 
 class Usage(TypedDict):
@@ -52,30 +64,31 @@ class GeneratingPipeline(Pipeline):
 
     Options: ClassVar[type] = GenerationOptions
     default_preprocessor = TextPreprocessor
-    _checks_lists_first = True
+    model_protocol: ClassVar[type[Model]] = Generator
+    checks_lists_first = True
+    concurrency = 16
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
-        if not hasattr(self.model, "engine"):
-            raise ConfigError(f"{self.task} needs a model that generates, not {type(self.model).__name__}.")
+    def set_up(self) -> None:
         text: Any = steps_of(self.preprocessor)[-1]
         self.tokenizer: Tokenizer = text.tokenizer
 
-    def forward(self, inputs: Prompt, options: GenerationOptions) -> Generated:
-        request = self._submit(inputs, options)
-        try:
-            self.model.engine.wait(lambda: request.done)
-        finally:
-            self.model.engine.cancel(request)
-        return self._collect((inputs, request))
+    def forward(self, inputs: Prompt, options: GenerationOptions, defer: bool = False) -> Any:
+        """The result. With `defer`, the job that makes it, so that it can run beside others."""
+
+        async def generate(prompt: Prompt) -> Generated:
+            await (request := self._request(prompt, options))
+            return self._collect(prompt, request)
+
+        job = Job(self.model.engine, generate, [inputs])
+        return job if defer else job.finish()
 
     def stream(self, inputs: Prompt, options: GenerationOptions) -> Iterable[Mapping[str, Any]]:
         if options.num_beams > 1 or options.num_return_sequences > 1:
             raise ConfigError("A stream has one sequence, and no beams. Pass num_beams=1 and num_return_sequences=1.")
         return self._stream(inputs, options)
 
-    def _stream(self, prompt: Prompt, options: GenerationOptions) -> Generator[Mapping[str, Any], None, None]:
-        request = self._submit(prompt, options)
+    def _stream(self, prompt: Prompt, options: GenerationOptions) -> Iterator[Mapping[str, Any]]:
+        self.model.engine.submit(request := self._request(prompt, options))
         detokenizer = self._detokenizer(request)
         text, unsent, seen = "", prompt.echo, 0
         try:
@@ -90,38 +103,22 @@ class GeneratingPipeline(Pipeline):
                     yield {"delta": delta, "text": text}
         finally:
             self.model.engine.cancel(request)
-        result = self._collect((prompt, request))
+        result = self._collect(prompt, request)
         yield {"delta": result["text"][len(text) :], **result}
 
-    def _forward_all(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
-        """Keep `batch_size` requests under way: as one ends, the next input takes its place."""
-        if self._overrides("forward", GeneratingPipeline) or "options" not in call.forward:
-            yield from (attempt(self._forward_one, item, options=call.forward) for item in items)
+    def reference_checks(self, reference: Reference) -> Iterator[Check]:
+        """Rounded weights soon choose other tokens, so only fp32 is held to transformers' greedy answers."""
+        if self.model.precision != "fp32" or len(steps_of(self.preprocessor)) > 1:
             return
-        batch_size = call.handling.batch_size or DEFAULT_BATCH_SIZE
-        queue: deque[tuple[Prompt, Request] | Failure] = deque()
-        running: list[Request] = []
-        items = iter(items)
-        try:
-            while True:
-                running = [request for request in running if not request.done]
-                if queue and (isinstance(queue[0], Failure) or queue[0][1].done):
-                    yield attempt(self._collect, queue.popleft())
-                elif (
-                    len(running) < batch_size
-                    and len(queue) < batch_size * BATCHES_AHEAD
-                    and (item := next(items, None))
-                ):
-                    request = attempt(self._submit, item, **call.forward)
-                    queue.append(request if isinstance(request, Failure) else (item, request))
-                    running += [] if isinstance(request, Failure) else [request]
-                elif queue:
-                    self.model.engine.wait(lambda: any(request.done for request in running))  # noqa: B023
-                else:
-                    return
-        finally:
-            for request in running:
-                self.model.engine.cancel(request)
+        given = {**_GREEDY, **({"truncation": True} if "truncation" in field_names(self.Options) else {})}
+        call, ours, theirs = self._plan(given), [], []
+        for text in reference.texts:
+            prompt = self.preprocess(text, **call.preprocess)
+            ours.append(functools.partial(self, text, **given))
+            theirs.append(
+                reference.generate(prompt.tokens, prompt.source, call.stream["options"], self.model.max_positions)
+            )
+        yield Check.equal("greedy answers", lambda: [answer()["token_ids"] for answer in ours], theirs)
 
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         defaults: Mapping[str, Any] = self.model.generation_defaults
@@ -130,19 +127,16 @@ class GeneratingPipeline(Pipeline):
     def _check_vocabulary(self, tokens: list[int]) -> None:
         check_vocabulary(tokens, self.model.vocabulary_size)
 
-    def _submit(self, prompt: Prompt, options: GenerationOptions) -> Request:
+    def _request(self, prompt: Prompt, options: GenerationOptions) -> Request:
         if ends := tuple(id for spelling, id in self.tokenizer.special_ids.items() if spelling in options.stop):
             options = options.model_copy(update={"eos_token_id": options.eos_token_id + ends})  # they leave no text
         stops = stop_check(self.tokenizer.decode, prompt.tokens, options.stop) if options.stop else None
-        request = Request(prompt.tokens, options, self.model.max_positions, stops=stops, context=prompt.source)
-        self.model.engine.submit(request)
-        return request
+        return Request(prompt.tokens, options, self.model.max_positions, stops=stops, context=prompt.source)
 
     def _detokenizer(self, request: Request) -> Detokenizer:
         return Detokenizer(self.tokenizer.decode, request.prompt, request.search.options.stop)
 
-    def _collect(self, finished: tuple[Prompt, Request]) -> Generated:
-        prompt, request = finished
+    def _collect(self, prompt: Prompt, request: Request) -> Generated:
         sequences = [self._alternative(prompt, request, hypothesis) for hypothesis in request.result()]
         read, written = len(prompt.source or prompt.tokens), sum(len(each["token_ids"]) for each in sequences)
         result: Generated = {

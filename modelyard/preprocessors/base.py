@@ -6,10 +6,11 @@ from typing import Any, Self
 
 from modelyard.errors import ConfigError, RegistryError, suggest
 from modelyard.hub import Repository
+from modelyard.models.choice import choose_task
 from modelyard.models.source import open_source
-from modelyard.registry import PREPROCESSORS, build_from_cfg
+from modelyard.registry import PREPROCESSORS, build_from_cfg, known_keys
 from modelyard.registry.arguments import from_folder, offered
-from modelyard.tasks import spec_of
+from modelyard.registry.tasks import task_named
 
 _WEIGHT_SUFFIXES = (".bin", ".ckpt", ".data", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".pt", ".pth", ".safetensors")
 
@@ -21,6 +22,7 @@ class Preprocessor:
     config entry, and the model's folder if it has a parameter `model_dir`.
     """
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self.model_dir = None if model_dir is None else str(model_dir)
         self.options = options
@@ -37,7 +39,7 @@ class Preprocessor:
         where: dict[str, Any] = {key: options.pop(key) for key in ("revision", "local_files_only") if key in options}
         source = open_source({"source": name_or_path, **where})
         if cls is Preprocessor:
-            task = task or source.task()
+            task = task or choose_task(source)
             *before, last = steps_from_folder(source.folder_config.preprocessor, task) or [{"type": task}]
         else:
             before, last = [], {"type": cls}
@@ -102,7 +104,7 @@ def _class_of(step: Mapping[str, Any], task: str | None) -> Any:
     if not isinstance(name, str):
         raise ConfigError(f"The preprocessor {dict(step)} needs a 'type'.")
     fields = PREPROCESSORS.modules
-    for field in (spec_of(task).field, *fields):
+    for field in (task_named(task).input.field, *fields):
         if name in fields.get(field, ()):
             return fields[field][name]
     names = [name for group in fields.values() for name in group]

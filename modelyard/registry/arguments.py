@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import Parameter
-from typing import Any
+from typing import Any, TypeVar
 
 Factory = Callable[..., Any]
+_Constructor = TypeVar("_Constructor", bound=Factory)
 
 
 def named_parameters(cls: Factory) -> set[str]:
@@ -29,20 +30,25 @@ def offered(cls: Factory, **arguments: Any) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key in names and (value is not None or key in required)}
 
 
-def from_folder(cls: Factory, section: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
-    """What a class receives of its section in a model folder's `configuration.json`.
+def known_keys(constructor: _Constructor) -> _Constructor:
+    """Mark a constructor that takes only the keys it names, and its base's load keys or options.
 
-    That file may have been written for ModelScope's class of the same name, so modelyard's constructors get only the
-    keys that they know. A plugin's constructor gets every key. Neither can be pointed at another folder.
+    A folder's `configuration.json` may have been written for ModelScope's class of the same name, so its other keys are
+    passed over. An unmarked constructor gets every key, and checks them itself.
     """
-    names = section.keys() if has_own_constructor(cls) else {*known, *named_parameters(cls)}
-    return {key: value for key, value in section.items() if key in names and key not in ("type", "model_dir")}
+    vars(constructor)["known_keys"] = True
+    return constructor
 
 
-def has_own_constructor(cls: Factory) -> bool:
-    """Whether the constructor is a plugin's, and not one of modelyard's."""
+def takes_known_keys(cls: Factory) -> bool:
     constructor = inspect.getattr_static(cls, "__init__") if isinstance(cls, type) else cls
-    return not str(getattr(constructor, "__module__", "")).startswith("modelyard.")
+    return getattr(constructor, "known_keys", False)
+
+
+def from_folder(cls: Factory, section: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
+    """What a class receives of its section in `configuration.json`. It cannot be pointed at another folder."""
+    names = {*known, *named_parameters(cls)} if takes_known_keys(cls) else section.keys()
+    return {key: value for key, value in section.items() if key in names and key not in ("type", "model_dir")}
 
 
 def _constructors(cls: Factory) -> Iterator[list[Parameter]]:

@@ -78,12 +78,16 @@ class Registry:
 
         return register if module_cls is None else register(module_cls)
 
-    @property
-    def modules(self) -> Mapping[str, Mapping[str, Any]]:
-        """Every class, by group and then by name."""
+    def load(self) -> None:
+        """Import the modules that register classes, unless that is done."""
         if self._builtins:
             load_builtins(self._builtins)
             load_plugins()
+
+    @property
+    def modules(self) -> Mapping[str, Mapping[str, Any]]:
+        """Every class, by group and then by name."""
+        self.load()
         return self._groups
 
     def get(self, module_key: str, group_key: str = DEFAULT_GROUP) -> Any:
@@ -115,6 +119,18 @@ class Registry:
         )
 
 
+_BUILTINS = (
+    "modelyard.preprocessors",
+    "modelyard.models.architectures",
+    "modelyard.models.backends",
+    "modelyard.pipelines.tasks",
+)
+
+PIPELINES = Registry("pipelines", builtins=_BUILTINS)
+MODELS = Registry("models", builtins=_BUILTINS)
+PREPROCESSORS = Registry("preprocessors", builtins=_BUILTINS)
+
+
 def build_from_cfg(
     cfg: Mapping[str, Any],
     registry: Registry,
@@ -129,7 +145,11 @@ def build_from_cfg(
     cls = registry.require(kind, group_key) if isinstance(kind, str) else kind
     if not callable(cls):
         raise ConfigError(f"'type' must be a name in {registry.name}, or a class; it is {kind!r}.")
+    check_arguments(cls, arguments)
+    return cls(**arguments)
 
+
+def check_arguments(cls: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     signature = inspect.signature(cls)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     for key in () if takes_any else arguments:
@@ -139,7 +159,6 @@ def build_from_cfg(
         signature.bind(**arguments)
     except TypeError as error:
         raise ConfigError(f"Cannot build {_path(cls)}: {error}.") from None
-    return cls(**arguments)
 
 
 def _path(cls: Any) -> str:

@@ -15,7 +15,6 @@ from modelyard.server.errors import ApiError, naming
 from modelyard.server.events import EventStream
 from modelyard.server.served import Service, TheService, only
 from modelyard.subtitles import to_srt, to_vtt
-from modelyard.tasks import Tasks
 
 router = new_router("OpenAI")
 
@@ -107,7 +106,7 @@ async def _answer(
     request: TranslationRequest, service: Service, options: dict[str, Any], param: str | None, *, stream: bool = False
 ) -> Response:
     """`param` is the one parameter that the pipeline may still find fault with."""
-    served = service.find(request.model, Tasks.auto_speech_recognition)
+    served = service.find(request.model, "audio")
     options = {"max_duration": bounds.longest_audio(served, service.limits), **options}
     options |= {"initial_prompt": request.prompt} if request.prompt else {}
     options |= {"temperature": request.temperature} if request.temperature else {}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
+from modelyard.models import Generator
 from modelyard.server.bodies import levels
 from modelyard.server.errors import ApiError, over_limit
 from modelyard.server.limits import MAX_OPTION_VALUES, Limits
@@ -43,7 +44,10 @@ def check_size(options: Any, param: str) -> None:
 
 def default_length(served: Served, limits: Limits, *, to_the_end: bool = False) -> Mapping[str, int]:
     """The options for a request that names no length. With `to_the_end`, 256 tokens is not the last resort."""
-    settings = GenerationOptions.overlay(getattr(served.pipe.model, "generation_defaults", {}), served.defaults)
+    model = served.pipe.model
+    settings = GenerationOptions.overlay(
+        model.generation_defaults if isinstance(model, Generator) else {}, served.defaults
+    )
     stated = settings.get("max_new_tokens") or settings.get("max_length")
     usual = stated or (float("inf") if to_the_end else DEFAULT_NEW_TOKENS)
     return {"max_new_tokens": limits.new_tokens} if usual > limits.new_tokens else {}

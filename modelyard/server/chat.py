@@ -11,7 +11,6 @@ from modelyard.server.choices import Answer, Choices, FinishReason, Generation
 from modelyard.server.errors import ApiError
 from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.served import TheService
-from modelyard.tasks import Tasks
 
 router = new_router("OpenAI")
 
@@ -95,7 +94,7 @@ class ChatCompletion(Answer):
 @router.post("/chat/completions", response_model=ChatCompletion, responses=ALSO_STREAMS)
 async def create_chat_completion(request: ChatRequest, service: TheService) -> Response:
     """Answer a conversation, through the model's own chat template."""
-    served, limits = service.find(request.model, Tasks.text_generation), service.limits
+    served, limits = service.find(request.model, "chat"), service.limits
     if request.max_completion_tokens and request.max_tokens not in (None, request.max_completion_tokens):
         raise ApiError("'max_tokens' and 'max_completion_tokens' disagree. Send one of them.", "max_tokens")
     bounds.check_sequences(request.n or 1, limits, "n")

@@ -11,7 +11,6 @@ from modelyard.server.choices import Answer, Choices, FinishReason, Generation
 from modelyard.server.errors import ApiError
 from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.served import TheService
-from modelyard.tasks import Tasks
 
 router = new_router("OpenAI")
 
@@ -38,11 +37,11 @@ class Completion(Answer):
 @router.post("/completions", response_model=Completion, responses=ALSO_STREAMS)
 async def create_completion(request: CompletionRequest, service: TheService) -> Response:
     """Continue one prompt, or several."""
-    served, limits = service.find(request.model, Tasks.text_generation, Tasks.text2text_generation), service.limits
+    served, limits = service.find(request.model, "completions"), service.limits
     bounds.check_sequences(len(request.prompt) * (request.n or 1), limits, "n" if request.n else "prompt")
     bounds.check_texts(request.prompt, limits, "prompt")
     options = {**bounds.default_length(served, limits), **request.options(limits)}
-    if served.pipe.task == Tasks.text_generation and request.echo is not None:
+    if served.takes("return_full_text") and request.echo is not None:
         options["return_full_text"] = request.echo
     elif request.echo:
         raise ApiError("'echo' does not apply to an encoder-decoder, whose text does not continue the prompt.", "echo")

@@ -1,9 +1,9 @@
 """Keeps a request from steering a plugin to a file, a URL or a model.
 
-The built-in pipelines' use of a string is known. A plugin's is not, and by ModelScope's custom a string may well be a
-path or a URL. So a plugin is never handed one that could be, which also holds for what native code opens. And while it
-runs a request, an audit hook refuses it the network and the files that are not its own, which also holds for an
-address that it puts together itself. This guards against a trusting plugin, not against a hostile one.
+By ModelScope's custom a string may well be a path or a URL. So unless its task declares that it reads text, a plugin is
+never handed one that could be, which also holds for what native code opens. And while it runs a request, an audit hook
+refuses it the network and the files that are not its own, which also holds for an address that it puts together itself.
+This guards against a trusting plugin, not against a hostile one.
 """
 
 import contextvars
@@ -23,7 +23,8 @@ from typing import Any, NoReturn
 from modelyard.errors import InputError
 from modelyard.pipelines import Pipeline
 from modelyard.preprocessors.base import steps_of
-from modelyard.tasks import SPECS
+from modelyard.registry.tasks import task_named
+from modelyard.tasks import Inputs
 
 _PATH_CHARACTERS = 4096
 _ADDRESS = re.compile(
@@ -58,15 +59,19 @@ class Confinement:
 
     def __init__(self, pipe: Pipeline) -> None:
         parts = [part if inspect.isroutine(part) else type(part) for part in (pipe, *steps_of(pipe.preprocessor))]
-        by_task = getattr(pipe, "confined", pipe.task not in SPECS)
+        task = task_named(pipe.task)
+        by_task = getattr(pipe, "confined", _is_plugin(task.pipeline))
+        declared = (task.pipeline, getattr(task.pipeline, "default_preprocessor", None))
+        self._reads_text = task.input == Inputs.TEXT and all(part in declared or not _is_plugin(part) for part in parts)
         self.applies = by_task or any(getattr(part, "confined", _is_plugin(part)) for part in parts)
         if self.applies:
             folder = getattr(pipe.model, "model_dir", pipe.model)
             self._own = [*_installed(), *map(_code_of, [*parts, type(pipe.model)]), *_files_in(folder)]
             _install_hook()
 
-    def screen(self, texts: Iterable[str]) -> None:
-        for text in texts if self.applies else ():
+    def screen(self, inputs: Iterable[str], options: Iterable[str] = ()) -> None:
+        """Inputs pass if only the classes that declared them as text will see them."""
+        for text in (*(() if self._reads_text else inputs), *options) if self.applies else ():
             # The shape is tested first, so that the answer never tells what exists outside the working directory.
             if _ADDRESS.match(text) or (len(text) <= _PATH_CHARACTERS and os.path.isfile(text.strip())):  # noqa: PTH113
                 raise InputError(

@@ -18,7 +18,6 @@ from modelyard.server.bodies import Parameters, Texts, json_response, new_router
 from modelyard.server.errors import ApiError, naming
 from modelyard.server.metrics import Metrics
 from modelyard.server.served import Served, TheService
-from modelyard.tasks import Tasks
 
 router = new_router("OpenAI")
 
@@ -59,7 +58,7 @@ class _Embedded(NamedTuple):
 @router.post("/embeddings", response_model=Embeddings)
 async def create_embeddings(request: EmbeddingRequest, service: TheService) -> Response:
     """A vector for each text. Texts of concurrent requests share batches."""
-    served = service.find(request.model, Tasks.sentence_embedding)
+    served = service.find(request.model, "embeddings")
     bounds.check_texts(request.input, service.limits, "input")
     served.batcher = served.batcher or Batcher(functools.partial(_embed, served, service.metrics))
     with naming("input"):

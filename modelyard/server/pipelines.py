@@ -10,13 +10,14 @@ from pydantic import Field
 from modelyard.errors import ModelyardError
 from modelyard.generation import GenerationOptions
 from modelyard.pipelines.items import is_one_input
+from modelyard.registry.tasks import task_named
 from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router, strings
 from modelyard.server.errors import ApiError, explain, naming, over_limit
 from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.limits import Limits
 from modelyard.server.served import Served, TheService, only
-from modelyard.tasks import Tasks, canonical
+from modelyard.tasks import Inputs
 
 router = new_router("Any pipeline")
 
@@ -32,7 +33,7 @@ class PipelineRequest(Parameters):
 @router.post("/pipelines/{name:path}", response_model=Any, responses=ALSO_STREAMS)
 async def run_pipeline(name: str, request: PipelineRequest, service: TheService) -> Response:
     """Call a pipeline by its model's id, or by its task if no other has the same. The body is the call's result."""
-    of_task = [served for served in service.served.values() if served.pipe.task == canonical(name)]
+    of_task = [served for served in service.served.values() if served.pipe.task == task_named(name).name]
     served = of_task[0] if len(of_task) == 1 and name not in service.served else service.find(name)
     inputs, options = await asyncio.to_thread(_checked, served, request, service.limits)
     with naming("input", "options"):
@@ -64,8 +65,10 @@ def _checked(served: Served, request: PipelineRequest, limits: Limits) -> tuple[
         if not (options.get("max_new_tokens") or options.get("max_length")):
             options = {key: value for key, value in options.items() if key not in ("max_new_tokens", "max_length")}
             options |= bounds.default_length(served, limits)
-    if served.pipe.task == Tasks.auto_speech_recognition:
-        options |= _for_speech(served, inputs, options, limits)
+    if (kind := served.task.input).suffixes and strings(inputs):  # to the pipeline, a string is a path
+        raise ApiError('This task reads files. Send the content as {"base64": "..."}, and never a name.', "input")
+    if kind == Inputs.AUDIO and served.takes("max_duration"):
+        options |= _duration(served, options, limits)
     return inputs, options
 
 
@@ -77,9 +80,7 @@ def _count(options: dict[str, Any], key: str) -> int:
     return value or 0
 
 
-def _for_speech(served: Served, inputs: Any, options: dict[str, Any], limits: Limits) -> dict[str, Any]:
-    if strings(inputs):  # to the pipeline, a string is a path
-        raise ApiError('Audio comes as {"base64": "..."}, or as {"array": [...], "sampling_rate": N}.', "input")
+def _duration(served: Served, options: dict[str, Any], limits: Limits) -> dict[str, Any]:
     longest = bounds.longest_audio(served, limits)
     asked = options.get("max_duration") or longest
     if not isinstance(asked, int | float) or asked > longest:

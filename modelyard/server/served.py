@@ -7,9 +7,12 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
+from modelyard.config import field_names
 from modelyard.errors import ConfigError, suggest
+from modelyard.models import Generator as GeneratingModel
 from modelyard.pipelines import Pipeline
 from modelyard.pipelines.asynchronous import in_thread
+from modelyard.registry.tasks import DECLARED, task_named
 from modelyard.server.batching import Batcher
 from modelyard.server.bodies import strings
 from modelyard.server.confinement import Confinement
@@ -23,7 +26,7 @@ _Value = TypeVar("_Value")
 class Served:
     def __init__(self, pipe: Pipeline, metrics: Metrics) -> None:
         config = pipe.config
-        self.pipe = pipe
+        self.pipe, self.task = pipe, task_named(pipe.task)
         self.name = str(config.get("name") or config.get("model", {}).get("source") or pipe.task or type(pipe).__name__)
         self.created = int(time.time())
         self.defaults: Mapping[str, Any] = config["pipeline"]
@@ -31,8 +34,11 @@ class Served:
         self.confinement = Confinement(pipe)
         self.batcher: Batcher | None = None
         self._metrics = metrics
-        if engine := getattr(pipe.model, "engine", None):
-            metrics.slots.labels(self.name).set_function(lambda: engine.active)
+        if isinstance(model := pipe.model, GeneratingModel):
+            metrics.slots.labels(self.name).set_function(lambda: model.engine.active)
+
+    def takes(self, option: str) -> bool:
+        return option in field_names(self.pipe.Options) or self.pipe._overrides("_sanitize_parameters")
 
     def call(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
         """A stream of one value: the plain result."""
@@ -82,7 +88,7 @@ class Served:
 
     def _screen(self, inputs: Any, options: Mapping[str, Any]) -> None:
         if self.confinement.applies:
-            self.confinement.screen(strings([inputs, *options.values()]))
+            self.confinement.screen(strings(inputs), strings(list(options.values())))
 
     def _count(self, result: Any) -> None:
         match result:
@@ -111,13 +117,14 @@ class Service:
         if not self.served:
             raise ConfigError("There is no pipeline to serve.")
 
-    def find(self, name: str, *tasks: str) -> Served:
-        """The pipeline of that name, which must be for one of `tasks`, if any are given."""
+    def find(self, name: str, route: str | None = None) -> Served:
+        """The pipeline of that name, whose task must declare `route`, if that is given."""
         served = self.served.get(name)
         if served is None:
             message = f"This server has no model {name[:200]!r}. {suggest(name[:200], self.served)}"
             raise ApiError(message, "model", status=404, code="model_not_found")
-        if tasks and served.pipe.task not in tasks:
+        if route and route not in served.task.routes:
+            tasks = sorted({str(task.name) for task in DECLARED.values() if route in task.routes})
             raise ApiError(f"{name!r} is for {served.pipe.task}, and this route needs {' or '.join(tasks)}.", "model")
         return served
 

@@ -1,6 +1,7 @@
-"""Compares a pipeline's graphs with transformers."""
+"""Compares a pipeline with transformers."""
 
-from modelyard.verification.checks import verify
-from modelyard.verification.report import Check, Report, Tolerance, VerificationError
+from modelyard.pipelines.checks import Check, Tolerance
+from modelyard.verification.report import Report, VerificationError
+from modelyard.verification.verifier import verify
 
 __all__ = ["Check", "Report", "Tolerance", "VerificationError", "verify"]

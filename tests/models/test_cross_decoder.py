@@ -35,7 +35,7 @@ def take_steps(engine, count):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_request_gets_what_it_gets_alone_whoever_comes_and_goes(pipe, monkeypatch, buffer, seed):
     random, alone = np.random.default_rng(seed), pipe.model.engine
-    engine, requests = type(alone)(pipe.model._new_decoder()), []
+    engine, requests = type(alone)(pipe.model.new_decoder()), []
     with monkeypatch.context() as patch:
         patch.setattr(cross_decoder, "allocate", buffer)
         patch.setattr(graph_decoder, "allocate", buffer)

@@ -26,7 +26,7 @@ def test_no_built_in_model_ignores_world_size():
                 with contextlib.suppress(ConfigError):
                     cls.check_options({"world_size": 2}, "model", "")
                     accepting.add(name)
-    assert accepting == {"gpt2-split", "gpt3-split", "rank-folder"}
+    assert accepting == {"gpt2-split", "gpt3-split"}
 
 
 def test_a_model_that_does_not_generate_refuses_a_draft_model(tiny_llama, tmp_path):

@@ -12,8 +12,8 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, DeviceError, InputError, ModelError, StorageError
-from modelyard.models.speech_file import SpeechFile
 from modelyard.pipelines.tasks.speech.single_file import export
+from modelyard.pipelines.tasks.speech.single_file.pipeline import SpeechFile
 from tests.generation.helpers import row_error
 from tests.isolation import run_python
 from tests.single_file.whispers import ID, encoded, run, session_of, sound, wav

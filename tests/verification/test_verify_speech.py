@@ -29,7 +29,14 @@ def failures(pipe):
 
 def test_every_stage_is_compared(whisper):
     names = [check.name for check in modelyard.verify(whisper).checks]
-    assert names == ["token ids", "log-mel features", "encoder states", "random padded batch", "real text"]
+    assert names == [
+        "token ids",
+        "log-mel features",
+        "encoder states",
+        "random padded batch",
+        "real text",
+        "transcript",
+    ]
 
 
 def test_a_damaged_export_fails_from_the_stage_at_fault(whisper, tmp_path):

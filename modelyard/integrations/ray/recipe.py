@@ -11,6 +11,7 @@ from modelyard.config import read_config
 from modelyard.integrations.ray.cluster import import_ray
 from modelyard.pipelines import Pipeline, build_pipeline
 from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
+from modelyard.registry.tasks import DECLARED, task_named
 
 _REGISTRIES = (PIPELINES, MODELS, PREPROCESSORS)
 _PATH_KEYS = ("source", "draft_model", "tuning_results")
@@ -31,15 +32,19 @@ class Recipe:
         if user.model:
             config["model"] = _anchored_section(user.model)
         arguments = {**_anchored_section(keywords), "model": _anchored(keywords.get("model")), "config": config}
-        payload = import_ray().cloudpickle.dumps((arguments, list(_own_classes(set(_words(arguments))))))
+        words = set(_words(arguments))
+        words |= {str(task_named(word).name) for word in words}
+        tasks = {name: task for name, task in DECLARED.items() if name in words}
+        payload = import_ray().cloudpickle.dumps((arguments, tasks, list(_classes(words))))
         device, threads = keywords.get("device") or user.device, keywords.get("threads") or user.model.get("threads")
         return cls(user.imports, payload, device, threads)
 
     def build(self) -> Pipeline:
         read_config({"imports": self.imports})
-        arguments, classes = pickle.loads(self.payload)
+        arguments, tasks, classes = pickle.loads(self.payload)
         for number, group, name, registered in classes:
             _REGISTRIES[number].register_module(group, name, registered, force=True)
+        DECLARED.update(tasks)
         return build_pipeline(**arguments)
 
 
@@ -55,11 +60,11 @@ def _anchored_section(section: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _anchored(value) if key in _PATH_KEYS else value for key, value in section.items()}
 
 
-def _own_classes(words: set[str]) -> Iterator[tuple[int, str, str, Any]]:
-    """The user's registered classes that a config may mean. Those of a script or a notebook pickle as their code."""
+def _classes(words: set[str]) -> Iterator[tuple[int, str, str, Any]]:
+    """The registered classes that a config may mean. Those of a script or a notebook pickle as their code."""
     for number, registry in enumerate(_REGISTRIES):
         for entry in registry.entries():
-            if not entry.owner.startswith("modelyard.") and words & {entry.group, entry.name}:
+            if words & {entry.group, entry.name}:
                 yield number, entry.group, entry.name, registry.get(entry.name, entry.group)
 
 

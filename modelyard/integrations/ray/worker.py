@@ -10,8 +10,9 @@ from modelyard.integrations.ray.cluster import import_ray
 from modelyard.integrations.ray.placement import Placement
 from modelyard.integrations.ray.recipe import Recipe
 from modelyard.pipelines import Pipeline
+from modelyard.registry.tasks import task_named
 from modelyard.runtime.threads import keep_to_share
-from modelyard.tasks import Tasks
+from modelyard.tasks import Inputs
 
 MAX_DEATHS = 2  # one may be the machine's fault
 
@@ -30,7 +31,7 @@ class PipelineActor:
         self._pipe = _load(recipe, placement)
         self._layout = layout
         # A graph gives plain numbers its own types, and refuses the float64 and int64 arrays that Arrow would make.
-        self._arrays = self._pipe.task != Tasks.onnx_base or self._pipe.preprocessor is not None
+        self._arrays = task_named(self._pipe.task).input != Inputs.ARRAYS or self._pipe.preprocessor is not None
         self._ledger = ledger
         self._ray = import_ray()
         self._id = self._ray.get_runtime_context().get_actor_id()

@@ -49,7 +49,10 @@ class Bert(EncoderModel):
     def encode(self, g: Builder, tokens: Value) -> Value:
         s, e = self.settings, g.at("embeddings")
         x = e.embed(tokens, "word_embeddings", rows=s.vocab_size)
-        x = x + e.constant(e.weight("token_type_embeddings.weight")[0])
+        if (types := g.input("token_type_ids")) is None:
+            x = x + e.constant(e.weight("token_type_embeddings.weight")[0])
+        else:
+            x = x + e.embed(types, "token_type_embeddings")
         x = x + e.embed(g.positions, "position_embeddings", rows=s.max_position_embeddings)
         x = e.layer_norm(x, "LayerNorm", s.layer_norm_eps)
         for layer in range(s.num_hidden_layers):

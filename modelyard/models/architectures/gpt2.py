@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
 from modelyard.models import CausalModel, Settings
+from modelyard.models.backends.ranks import SplitModel
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
 
@@ -60,6 +61,11 @@ class GPT2(CausalModel):
         for layer in range(s.n_layer):
             x = self.block(g.at(f"h.{layer}"), x, layer)
         return g.head(g.layer_norm(x, "ln_f", s.layer_norm_epsilon), head, gain=g.weight("ln_f.weight"))
+
+
+@MODELS.register_module(Tasks.text_generation, module_name="gpt2-split")
+class SplitGPT2(SplitModel):
+    architecture = GPT2
 
 
 def _conv1d(g: Builder, x: Value, name: str) -> Value:

@@ -11,10 +11,11 @@ from pydantic import Field, PositiveInt
 
 from modelyard.config.folder import FILE_NAME
 from modelyard.errors import ModelError
-from modelyard.files import read_settings
 from modelyard.graphs.graph import Array
 from modelyard.hub import Repository
 from modelyard.models.architectures.gpt2 import GPT2, GPT2Settings
+from modelyard.models.backends.ranks import SplitModel
+from modelyard.models.source import megatron_section
 from modelyard.models.weights import Readers, Weights, open_tensors
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
@@ -81,11 +82,9 @@ class GPT3(GPT2):
         return _Translated(repository.folder, cls.weight_files(repository), settings)
 
 
-def megatron_section(repository: Repository) -> dict[str, Any]:
-    section = read_settings(repository.folder / FILE_NAME, optional=True).get("megatron") or {}
-    if not isinstance(section, dict):
-        raise ModelError(f"{repository.folder / FILE_NAME}: 'megatron' must be a mapping.")
-    return section
+@MODELS.register_module(Tasks.text_generation, module_name="gpt3-split")
+class SplitGPT3(SplitModel):
+    architecture = GPT3
 
 
 class _Translated(Weights):

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from modelyard.errors import ModelError
 from modelyard.generation.decoder import Feed, Logits
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
 from modelyard.graphs.batch import FrameBatch, decoder_batch
@@ -15,9 +14,10 @@ from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.precision import Target
 from modelyard.models import Settings
 from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
-from modelyard.models.backends.onnx.graph_generator import GeneratingModel, output_logits
+from modelyard.models.backends.onnx.graph_generator import GraphGenerator, output_logits
 from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
+from modelyard.models.protocols import check_finite
 from modelyard.models.weights import Weights
 from modelyard.registry import MODELS
 from modelyard.runtime.buffers import Buffer
@@ -52,13 +52,14 @@ class WhisperSettings(Settings):
 
 
 @MODELS.register_module(Tasks.auto_speech_recognition, module_name="whisper")
-class Whisper(GeneratingModel):
+class Whisper(GraphGenerator):
     """A request's context is a window's `hidden_states`.
 
     The keys and values that the decoder reads are 2 x layers times as large, so they have a graph of their own, which
     writes them straight into the cache.
     """
 
+    description = "a Whisper model"
     Settings = WhisperSettings
     settings: WhisperSettings
     weights_prefix = "model."
@@ -148,8 +149,7 @@ class Whisper(GeneratingModel):
     def hidden_states(self, features: Array) -> Array:
         """Encode one window: from log-mel features, [bins, 2 x frames], to [frames, width]."""
         (states,) = self._session("encoder").run({"input_features": features[None]})
-        if not np.isfinite(states).all():
-            raise ModelError("The encoder's output is not finite. Its weights are damaged, or overflow.")
+        check_finite(states)
         encoded: Array = states[0]
         return encoded
 
@@ -186,7 +186,7 @@ class Whisper(GeneratingModel):
         listed = [(layer, head) for layer, head in self.generation_config.get("alignment_heads") or ()]
         return listed if listed and set(listed) <= set(every) else every[len(every) // 2 :]
 
-    def _new_decoder(self) -> CrossDecoder | PagedDecoder:
+    def new_decoder(self) -> CrossDecoder | PagedDecoder:
         memory, decoder = self._session("memory"), self._session("decoder")
         if self.kernels == "native":
             return PagedDecoder(decoder, self._budget, functools.partial(_encode, memory))

@@ -9,8 +9,8 @@ from modelyard.pipelines.encoding import EncodingPipeline, Texts
 from modelyard.pipelines.lengths import InputFitter, InputLengthOptions
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.text.preprocessor import tokenize
-from modelyard.registry import PIPELINES
-from modelyard.tasks import Tasks
+from modelyard.registry import register_task
+from modelyard.tasks import Inputs, OutputKeys, Tasks
 
 
 class Features(TypedDict):
@@ -18,12 +18,18 @@ class Features(TypedDict):
     truncated: bool
 
 
-@PIPELINES.register_module(Tasks.feature_extraction, module_name=Tasks.feature_extraction)
+@register_task(
+    Tasks.feature_extraction,
+    default_model="google-t5/t5-small",
+    input=Inputs.TEXT,
+    result_keys=(OutputKeys.TEXT_EMBEDDING,),
+    priority=1,
+)
 class FeatureExtractionPipeline(EncodingPipeline):
     Options = InputLengthOptions
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
+    def set_up(self) -> None:
+        super().set_up()
         self._fit = InputFitter(self.model, self.tokenizer)
 
     def preprocess(self, inputs: Any, options: InputLengthOptions) -> Texts:

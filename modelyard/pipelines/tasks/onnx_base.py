@@ -9,38 +9,28 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from modelyard.errors import ConfigError, InputError, warn
+from modelyard.errors import InputError, warn
 from modelyard.models.onnx_file import OnnxModel
 from modelyard.pipelines.base import Pipeline
-from modelyard.registry import PIPELINES
+from modelyard.registry import register_task
 from modelyard.runtime.signature import Signature
-from modelyard.tasks import Tasks
+from modelyard.tasks import Inputs, Tasks
 
 Values = dict[str, Any]
 
 
-@PIPELINES.register_module(Tasks.onnx_base, module_name=Tasks.onnx_base)
+@register_task(Tasks.onnx_base, input=Inputs.ARRAYS)
 class OnnxPipeline(Pipeline):
     """Items share a run if they differ only along the first axis, and the graph leaves that axis free."""
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
-        if not isinstance(self.model, OnnxModel):
-            raise ConfigError(
-                f"{self.task} needs a model: an .onnx file, or a folder or hub repository that holds one."
-            )
+    model_protocol = OnnxModel
+
+    def set_up(self) -> None:
         signature = self.model.signature
         self._joined = {name for name, slot in signature.inputs.items() if slot.has_rows and slot.dtype is not None}
         self._obstacle = next((f"the output {slot}" for slot in signature.outputs.values() if not slot.has_rows), None)
         if not self._joined:
             self._obstacle = "every input"
-
-    def __call__(self, inputs: Any, **options: Any) -> Any:
-        # The path through lists and batches takes longer than a small graph does. A subclass's hooks need it.
-        lone = type(inputs) in (dict, np.ndarray) and type(self) is OnnxPipeline
-        if lone and not options and self._plan(options).handling.on_error == "raise":
-            return self.model.run(self.preprocess(inputs))
-        return super().__call__(inputs, **options)
 
     def preprocess(self, inputs: Any) -> Values:
         signature = self.model.signature

@@ -1,6 +1,6 @@
 """sentence-embedding: one vector for each text, as sentence-transformers makes it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -10,12 +10,14 @@ from pydantic import PositiveInt, model_validator
 from modelyard.errors import ConfigError, InputError, suggest
 from modelyard.graphs.graph import Array
 from modelyard.models.sentence_head import SentenceHead, normalize
+from modelyard.pipelines.checks import Check
 from modelyard.pipelines.encoding import EncodingPipeline, Texts
 from modelyard.pipelines.lengths import InputFitter, InputLengthOptions
+from modelyard.pipelines.reference import Reference
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.text.preprocessor import tokenize
-from modelyard.registry import PIPELINES
-from modelyard.tasks import Tasks
+from modelyard.registry import register_task
+from modelyard.tasks import Inputs, OutputKeys, Tasks
 
 _SOURCES, _COMPARED = "source_sentence", "sentences_to_compare"
 
@@ -46,15 +48,22 @@ class SentenceEmbeddingOptions(InputLengthOptions):
         return {**{k: v for k, v in lower.items() if not (k in rivals and upper.keys() & rivals)}, **upper}
 
 
-@PIPELINES.register_module(Tasks.sentence_embedding, module_name=Tasks.sentence_embedding)
+@register_task(
+    Tasks.sentence_embedding,
+    default_model="sentence-transformers/all-MiniLM-L6-v2",
+    input=Inputs.TEXT,
+    result_keys=(OutputKeys.TEXT_EMBEDDING,),
+    routes=("embeddings",),
+    priority=2,
+)
 class SentenceEmbeddingPipeline(EncodingPipeline):
     Options = SentenceEmbeddingOptions
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
+    def set_up(self) -> None:
+        super().set_up()
         self._head = head = SentenceHead(Path(self.model.model_dir))
         self._fit = InputFitter(self.model, self.tokenizer, limit=head.settings.max_seq_length, cuts=head.configured)
-        self._named_prompt(options.get("prompt_name"))
+        self._named_prompt(self._defaults.get("prompt_name"))
 
     def preprocess(self, inputs: Any, options: SentenceEmbeddingOptions) -> Texts:
         as_matrix = isinstance(inputs, Mapping) and not inputs.keys().isdisjoint((_SOURCES, _COMPARED))
@@ -74,6 +83,16 @@ class SentenceEmbeddingPipeline(EncodingPipeline):
             return {"text_embedding": vectors[0], "truncated": outputs.truncated}
         scores = [float(vectors[0] @ vector) for vector in vectors[1:]]
         return {"text_embedding": np.stack(vectors), "scores": scores, "truncated": outputs.truncated}
+
+    def reference_checks(self, reference: Reference) -> Iterator[Check]:
+        def ours() -> list[Array]:
+            results = self(list(reference.texts), truncation=True, max_input_tokens=None, on_error="raise")
+            return [result["text_embedding"] for result in results]
+
+        if len(steps_of(self.preprocessor)) == 1:
+            shared = SentenceEmbeddingOptions.model_fields.keys() - InputLengthOptions.model_fields.keys()
+            options = {key: value for key, value in self._defaults.items() if key in shared}
+            yield reference.compare("sentence vectors", ours, reference.sentence_vectors(reference.texts, **options))
 
     def _tokenize(self, text: Any, prompt: str) -> list[int]:
         return tokenize(steps_of(self.preprocessor), text, prompt, lower=self._head.settings.do_lower_case)

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 from modelyard.errors import ConfigError, suggest
 from modelyard.generation import GenerationOptions
-from modelyard.pipelines.generating import GeneratingPipeline, Prompt
+from modelyard.models import Seq2Seq
+from modelyard.pipelines.generating import GENERATED_KEYS, GeneratingPipeline, Prompt
 from modelyard.pipelines.lengths import InputFitter, InputLengthOptions
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.text.preprocessor import tokenize
-from modelyard.registry import PIPELINES
-from modelyard.tasks import Tasks
+from modelyard.registry import PIPELINES, register_task
+from modelyard.tasks import Inputs, Tasks
 
 
 class Text2TextOptions(GenerationOptions, InputLengthOptions):
@@ -18,18 +19,24 @@ class Text2TextOptions(GenerationOptions, InputLengthOptions):
     """One of the checkpoint's `task_specific_params`, whose prefix and generation options then apply."""
 
 
-@PIPELINES.register_module(Tasks.text2text_generation, module_name=Tasks.text2text_generation)
+@register_task(
+    Tasks.text2text_generation,
+    default_model="google/flan-t5-base",
+    input=Inputs.TEXT,
+    result_keys=GENERATED_KEYS,
+    routes=("completions",),
+    priority=3,
+)
 class Text2TextGenerationPipeline(GeneratingPipeline):
     Options = Text2TextOptions
+    model_protocol = Seq2Seq
 
     default_sub_task: ClassVar[str | None] = None
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
-        if not hasattr(self.model, "start_token"):
-            raise ConfigError(f"{self.task} needs an encoder-decoder, not {type(self.model).__name__}.")
+    def set_up(self) -> None:
+        super().set_up()
         self._fit = InputFitter(self.model, self.tokenizer)
-        self._sub_task(options.get("sub_task"))
+        self._sub_task(self._defaults.get("sub_task"))
 
     def preprocess(self, inputs: Any, options: Text2TextOptions) -> Prompt:
         prefix = self._sub_task(options.sub_task).get("prefix") or ""

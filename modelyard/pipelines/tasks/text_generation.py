@@ -1,16 +1,19 @@
 """text-generation: continue a text, or answer a conversation."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelyard.errors import InputError
 from modelyard.generation import GenerationOptions
 from modelyard.generation.options import DEFAULT_NEW_TOKENS
 from modelyard.hub import open_repository
-from modelyard.pipelines.generating import GeneratingPipeline, Prompt
-from modelyard.registry import PIPELINES
-from modelyard.tasks import Tasks
+from modelyard.pipelines.checks import Check
+from modelyard.pipelines.generating import GENERATED_KEYS, GeneratingPipeline, Prompt
+from modelyard.pipelines.reference import Reference
+from modelyard.preprocessors.base import steps_of
+from modelyard.registry import PIPELINES, known_keys, register_task
+from modelyard.tasks import Inputs, Tasks
 
 
 class TextGenerationOptions(GenerationOptions):
@@ -19,7 +22,14 @@ class TextGenerationOptions(GenerationOptions):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-@PIPELINES.register_module(Tasks.text_generation, module_name=Tasks.text_generation)
+@register_task(
+    Tasks.text_generation,
+    default_model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    input=Inputs.TEXT,
+    result_keys=GENERATED_KEYS,
+    routes=("chat", "completions"),
+    priority=3,
+)
 class TextGenerationPipeline(GeneratingPipeline):
     Options = TextGenerationOptions
 
@@ -31,6 +41,18 @@ class TextGenerationPipeline(GeneratingPipeline):
         kept = self._fit(tokens, options)
         options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
         return Prompt(kept, truncated=len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text)
+
+    def reference_checks(self, reference: Reference) -> Iterator[Check]:
+        if reference.tokenizer.chat_template:
+            messages = [{"role": "user", "content": reference.texts[0]}]
+            with reference.running():
+                theirs = reference.tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, return_dict=False
+                )
+            yield Check.equal(
+                "chat template", lambda: steps_of(self.preprocessor)[-1](messages)["input_ids"][0].tolist(), theirs
+            )
+        yield from super().reference_checks(reference)
 
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         defaults = super()._model_defaults(options)
@@ -65,6 +87,7 @@ class TextGenerationPipeline(GeneratingPipeline):
 class GPT3GenerationPipeline(TextGenerationPipeline):
     """ModelScope's name for text generation with jieba."""
 
+    @known_keys
     def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
         if preprocessor is None and model is not None:
             repository = open_repository(model) if isinstance(model, str | os.PathLike) else model.repository

@@ -14,27 +14,16 @@ from modelyard.preprocessors.audio.signals import Recording, from_array
 from modelyard.preprocessors.base import Preprocessor
 from modelyard.preprocessors.text.tokenizer import Tokenizer
 from modelyard.preprocessors.text.tokenizer_files import tokenizer_files
-from modelyard.registry import PREPROCESSORS
-from modelyard.tasks import Tasks
+from modelyard.registry import known_keys
 
 SETTINGS_NAME = "preprocessor_config.json"
 PROCESSOR_NAME = "processor_config.json"  # where transformers 5 saves the same settings
 
-AUDIO_SUFFIXES = frozenset(
-    f".{suffix}"
-    for group in (
-        "aac ac3 aif aifc aiff amr ape au caf flac m4a m4b mka mp2 mp3 mpga oga ogg opus sph w64 wav weba wma wv",
-        "3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv",
-    )
-    for suffix in group.split()
-)
-"""What to look for in a folder. A file that is named directly is known by its content."""
 
-
-@PREPROCESSORS.register_module("audio", module_name=Tasks.auto_speech_recognition)
 class AudioPreprocessor(Preprocessor):
     """Opens an input as a `Recording`. It also holds the checkpoint's `log_mel` and `tokenizer`."""
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str] | None = None) -> None:
         if model_dir is None:
             raise ConfigError(f"{type(self).__name__} needs a model, whose settings it reads.")

@@ -11,7 +11,7 @@ from typing import Any
 from modelyard.errors import InputError
 from modelyard.preprocessors.text.preprocessor import TextPreprocessor
 from modelyard.preprocessors.text.tokenizer import Tokenizer, check_text, ids_of
-from modelyard.registry import PREPROCESSORS
+from modelyard.registry import PREPROCESSORS, known_keys
 
 MAX_CHARACTERS = 200_000
 MAX_RUN = 5_000  # of Chinese characters with nothing between them: jieba's time grows with its square
@@ -53,6 +53,7 @@ class TextGenerationJiebaPreprocessor(TextPreprocessor):
 
     tokenizer_class = JiebaTokenizer
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str] | None = None, src_txt: str = "src_txt") -> None:
         super().__init__(model_dir, first_sequence=src_txt)
 

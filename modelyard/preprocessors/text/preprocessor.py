@@ -14,8 +14,7 @@ from modelyard.preprocessors.base import Preprocessor
 from modelyard.preprocessors.text.chat import ChatTemplate
 from modelyard.preprocessors.text.tokenizer import Tokenizer
 from modelyard.preprocessors.text.tokenizer_files import tokenizer_files
-from modelyard.registry import PREPROCESSORS
-from modelyard.tasks import Tasks
+from modelyard.registry import PREPROCESSORS, known_keys
 
 
 class Tokenized(TypedDict):
@@ -29,16 +28,13 @@ def is_conversation(data: object) -> bool:
     return isinstance(first, Mapping) and "role" in first and not first.keys().isdisjoint(("content", "tool_calls"))
 
 
-@PREPROCESSORS.register_module("nlp", module_name=Tasks.text_generation)
-@PREPROCESSORS.register_module("nlp", module_name=Tasks.text2text_generation)
-@PREPROCESSORS.register_module("nlp", module_name=Tasks.feature_extraction)
-@PREPROCESSORS.register_module("nlp", module_name=Tasks.sentence_embedding)
 @PREPROCESSORS.register_module("nlp", module_name="text-gen-tokenizer")  # ModelScope's name
 class TextPreprocessor(Preprocessor):
     """Tokenises with the checkpoint's tokenizer. An input may also be a mapping whose `first_sequence` key has it."""
 
     tokenizer_class: ClassVar[type[Tokenizer]] = Tokenizer
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str] | None = None, first_sequence: str = "text") -> None:
         if model_dir is None:
             raise ConfigError(f"{type(self).__name__} needs a model, whose tokenizer it reads.")

@@ -10,12 +10,12 @@ from pydantic import ConfigDict, PositiveInt
 from modelyard.config import Record, check
 from modelyard.errors import ModelError
 from modelyard.files import read_settings
-from modelyard.hub import Repository
 from modelyard.models.backends.onnx.graph_encoder import run_encoder
+from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.onnx_file import OnnxModel
-from modelyard.models.sentence_head import sentence_files
-from modelyard.models.source import CONFIG_NAME, ONNX_TYPE
-from modelyard.registry import MODELS
+from modelyard.models.protocols import Row, TextEncoder
+from modelyard.models.source import CONFIG_NAME
+from modelyard.registry import MODELS, known_keys
 from modelyard.runtime.session import Array
 from modelyard.tasks import Tasks
 
@@ -33,29 +33,31 @@ class _Limits(Record):
 
 @MODELS.register_module(Tasks.feature_extraction, module_name=ONNX_TYPE)
 @MODELS.register_module(Tasks.sentence_embedding, module_name=ONNX_TYPE)
-class OnnxEncoder(OnnxModel):
+class OnnxEncoder(TextEncoder, OnnxModel):
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device=device, **options)
         path = self.repository.folder / CONFIG_NAME
         self.checkpoint_config = read_settings(path, optional=True)
-        limits = check(_Limits, self.checkpoint_config, origin=str(path), error=ModelError)
-        self.max_input_tokens, self.vocabulary_size = limits.max_position_embeddings, limits.vocab_size
+        self._limits = check(_Limits, self.checkpoint_config, origin=str(path), error=ModelError)
         self._output = self._hidden_states()
         # Otherwise padding, or another row's values, would change a text's result.
         self._batches = "attention_mask" in self.session.inputs and _ONE_SCALE.isdisjoint(
             name for _, name in self.outline.operators
         )
 
-    @classmethod
-    def side_files(cls, repository: Repository) -> list[str]:
-        return [CONFIG_NAME, *sentence_files(repository)]
+    @property
+    def max_input_tokens(self) -> int:
+        return self._limits.max_position_embeddings
 
-    def forward(self, inputs: Sequence[Sequence[int]]) -> list[Array]:
-        """For each list of token ids, its last hidden states: [tokens, hidden]."""
-        runs = [inputs] if self._batches else [[row] for row in inputs]
-        return [
-            rows.astype("float32", copy=False) for run in runs for rows in run_encoder(self.session, run, self._output)
-        ]
+    @property
+    def vocabulary_size(self) -> int:
+        return self._limits.vocab_size
+
+    def run_batch(self, rows: Sequence[Row]) -> list[dict[str, Array]]:
+        runs = [rows] if self._batches else [[row] for row in rows]
+        outputs = [each[self._output] for run in runs for each in run_encoder(self.session, run, [self._output])]
+        return [{"hidden_states": states.astype("float32", copy=False)} for states in outputs]
 
     def _hidden_states(self) -> str:
         inputs = [self.signature.inputs[name] for name in self.session.inputs]

@@ -93,7 +93,7 @@ class GraphDecoder:
 
         input_ids = np.zeros((len(feeds), width), np.int64)
         past, new, wanted = np.zeros((3, len(feeds)), np.int32)
-        for row, tokens, logit_count in feeds:
+        for row, tokens, logit_count, _ in feeds:
             input_ids[row.index, : len(tokens)] = tokens
             past[row.index], new[row.index], wanted[row.index] = row.length, len(tokens), logit_count
             row.length += len(tokens)
@@ -105,7 +105,7 @@ class GraphDecoder:
         binding.run({"input_ids": input_ids, **lengths, **further})
 
         ends = wanted.cumsum().tolist()
-        order = [ends[row.index] - back for row, _, count in feeds for back in range(count, 0, -1)]
+        order = [ends[row.index] - back for row, _, count, _ in feeds for back in range(count, 0, -1)]
         return logits if order == sorted(order) else logits[order]
 
     def _further_feeds(self, positions: int) -> dict[str, Array]:

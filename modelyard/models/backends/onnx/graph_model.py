@@ -13,7 +13,7 @@ from pydantic import ConfigDict, field_validator
 from modelyard import graphs
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.config.loading import draft_section
-from modelyard.errors import ConfigError, DeviceError, ModelError
+from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError
 from modelyard.files import read_settings
 from modelyard.graphs.files import graph_files, join_files, new_graph
 from modelyard.graphs.graph import Graph
@@ -22,10 +22,11 @@ from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
 from modelyard.kernels import support
 from modelyard.models.backends.onnx.kernel_choice import choose_kernels
-from modelyard.models.base import Model
+from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
-from modelyard.registry import MODELS
+from modelyard.registry import MODELS, known_keys
+from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime import graph_cache
 from modelyard.runtime.devices import CUDA_PROVIDER, Device, choose_device, parse_device
 from modelyard.runtime.session import Session
@@ -58,8 +59,11 @@ class ExportOptions(Record):
     """Whether weights get a file of their own, which loads faster. None: only if they do not fit in the graph's."""
 
 
-class GraphModel(Model):
+class GraphModel(Checkpoint):
     """Builds its graphs on first use, keeps them in the graph cache, and opens exported ones as they are."""
+
+    backend = "graphs"
+    precision: Precision
 
     Settings: ClassVar[type[Settings]] = Settings
     settings: Any
@@ -80,6 +84,7 @@ class GraphModel(Model):
     generation_keys: ClassVar[tuple[str, ...]] = ()
     """Which of the load keys that serve only generation it has a use for."""
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
         self._options = self._checked(options, "model")
@@ -116,11 +121,6 @@ class GraphModel(Model):
         return Weights(repository.folder, cls.weight_files(repository), cls.weights_prefix)
 
     @classmethod
-    def side_files(cls, repository: Repository) -> list[str]:
-        """What goes with the weights, or with the graphs in an export."""
-        return [CONFIG_NAME]
-
-    @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
         if FolderConfig.read(repository.folder).export:
             names = cls.graph_names + cls.optional_graph_names + cls.unused_graph_names
@@ -129,7 +129,7 @@ class GraphModel(Model):
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        if cls.__init__.__module__.startswith("modelyard."):
+        if takes_known_keys(cls):
             cls._checked(options, origin, prefix)
 
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
@@ -158,6 +158,8 @@ class GraphModel(Model):
         for key in ("attention_cache_mb", "draft_model", "prefix_cache_mb"):
             if getattr(checked, key) is not None and key not in cls.generation_keys:
                 raise ConfigError(f"{origin}: {cls.__name__} has no use for '{prefix}{key}'. Drop it.")
+        if checked.backend == "torch":
+            raise ConfigError(f"{cls.__name__} cannot run on backend='torch'. Leave that option out.")
         if checked.draft_model is not None:
             draft_section(checked.draft_model, origin, prefix)
         if checked.world_size not in (None, 1):
@@ -172,9 +174,8 @@ class GraphModel(Model):
         if not (config.modelyard and config.export) or type(self) in MODELS.modules.get(config.task or "", {}).values():
             return
         exported = {name.removesuffix(".onnx") for name in config.modelyard.files if name.endswith(".onnx")}
-        if exported and exported.difference(self.optional_graph_names, self.unused_graph_names) != set(
-            self.graph_names
-        ):
+        needed = exported.difference(self.optional_graph_names, self.unused_graph_names)
+        if exported and needed != set(self.graph_names):
             raise ModelError(
                 f"{self.repository.source} was exported for {config.task}, and its graphs do not serve this task. "
                 "Export the source model again, for the task that you need."
@@ -225,6 +226,11 @@ class GraphModel(Model):
         names = [*self.graph_names, *present]
         libraries = [str(support().library)] if self.kernels == "native" else []
         return {name: Session(folder / graph_files(name)[0], self._device, self._options, libraries) for name in names}
+
+    def _session(self, name: str) -> Session:
+        if not (session := self.sessions.get(name)):
+            raise PipelineError("The model is closed.")
+        return session
 
     def _graph_size(self, name: str) -> int:
         """In bytes, with its weights."""

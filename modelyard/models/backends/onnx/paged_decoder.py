@@ -120,14 +120,14 @@ class PagedDecoder:
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
-        for chain, new, logit_count in feeds:
+        for chain, new, logit_count, _ in feeds:
             tokens += new
             positions += range(chain.length, chain.length + len(new))
             wanted += range(len(tokens) - logit_count, len(tokens))
             self._extend(chain, len(new))
         lists = {"input_ids": tokens, "positions": positions, "wanted": wanted}
         inputs = {name: np.array(values, np.int64) for name, values in lists.items()}
-        inputs["sequences"] = _table([[len(new), chain.length, *chain.blocks] for chain, new, _ in feeds])
+        inputs["sequences"] = _table([[len(new), chain.length, *chain.blocks] for chain, new, _, _ in feeds])
         if "sources" in self._session.inputs:
             inputs["sources"] = self._source_table(feeds)
 
@@ -166,7 +166,7 @@ class PagedDecoder:
         self._fill(list({feed.slot.source: None for feed in feeds if not feed.slot.source.blocks}))
         rows: list[list[int]] = []
         previous = None
-        for chain, new, _ in feeds:
+        for chain, new, _, _ in feeds:
             if chain.source is not previous:
                 rows.append([0, len(chain.source.context), *chain.source.blocks])
             rows[-1][0] += len(new)

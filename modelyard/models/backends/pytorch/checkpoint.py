@@ -8,24 +8,24 @@ from typing import Any, ClassVar
 from modelyard.errors import ConfigError, ModelError, PipelineError, warn
 from modelyard.files import read_settings
 from modelyard.hub import Repository
-from modelyard.models.backends.onnx.graph_model import GraphModel
 from modelyard.models.backends.pytorch.library import blamed, import_transformers, load_pretrained
 from modelyard.models.backends.pytorch.placement import DTYPES, place, torch_options
-from modelyard.models.base import Model
+from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME, Source
 from modelyard.models.weights import weight_files
+from modelyard.registry import known_keys
 
-NAME = "transformers"  # in the registry
 UNSTATED_POSITIONS = 4096  # for architectures whose positions have no end
 
 
-class TransformersModel(Model):
-    """It stands in when the user asks for `backend="torch"`, and for an architecture that has no class of its own."""
+class TransformersModel(Checkpoint):
+    """It is chosen when the user asks for `backend="torch"`, and for an architecture that has no class of its own."""
 
+    backend = "torch"
     kind: ClassVar[str]  # for messages
-    tasks: ClassVar[tuple[str, ...]]
     encoder_decoder: ClassVar[bool | None]  # whether its checkpoints are; None for either
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
         loading, folder = torch_options(options), Path(model_dir).absolute()
@@ -43,6 +43,7 @@ class TransformersModel(Model):
             )
         self.unused_weights: list[str] = sorted(report["unexpected_keys"])
         self._module = module.to(self.device)
+        self.loaded()
         if loading.backend is None:
             warn(
                 f"{self.repository.source} runs on torch, which is the slower path, and not on an ONNX graph. "
@@ -61,36 +62,34 @@ class TransformersModel(Model):
         """The name of the transformers class that loads such a checkpoint for these tasks, if there is one."""
         raise NotImplementedError
 
+    def loaded(self) -> None:
+        """Finish the set-up, now that `module` is there."""
+
     def needs(self, tensor: str) -> bool:
         """Whether the results depend on the tensor of that name."""
         return True
 
     @classmethod
-    def stands_in(cls, source: Source, named: type | None) -> bool:
-        folder, name = source.folder_config, source.repository.source
-        backend = source.options.get("backend") or folder.model.get("backend")
-        config = read_settings(source.repository.folder / CONFIG_NAME, optional=True)
-        if named and source.options.get("world_size") not in (None, 1):
-            return False  # a class that splits the model may stand in
-        if backend == "torch" and (issubclass(named, GraphModel) if named else not source.asked.type):
-            if folder.export:
-                raise ConfigError(f"{name} is an export, which has no weights for torch. Load its source model.")
-            cls._require_auto_class(config, name)  # before the weights are downloaded
-            return True
+    def check_source(cls, source: Source) -> None:
+        """Refuse what transformers cannot run, before its weights are downloaded."""
+        name = source.repository.source
+        if source.folder_config.export:
+            raise ConfigError(f"{name} is an export, which has no weights for torch. Load its source model.")
+        cls._require_auto_class(source.checkpoint_config, name)
 
-        model_type = config.get("model_type")
-        chosen = source.asked.type or (any(map(folder.serves, cls.tasks)) and folder.model.get("type")) or model_type
-        if backend or named or chosen != model_type or not isinstance(model_type, str):
-            return False
-        has_weights = any(file.startswith(("model.safetensors", "pytorch_model")) for file in source.repository.files)
-        if not has_weights or cls.encoder_decoder not in (None, bool(config.get("is_encoder_decoder"))):
+    @classmethod
+    def fits(cls, source: Source) -> bool:
+        """Whether it is a checkpoint of this class's kind."""
+        config, name = source.checkpoint_config, source.repository.source
+        model_type, two_stacks = config.get("model_type"), bool(config.get("is_encoder_decoder"))
+        if not (isinstance(model_type, str) and source.has_weights and cls.encoder_decoder in (None, two_stacks)):
             return False
         import_transformers(
             f"{name} has the model type {model_type}, which has no ONNX graph here. Running it on torch"
         )
         if cls.auto_class(config) is None and not config.get("auto_map"):
-            return False  # the registry's message names the tasks that it does serve
-        cls._require_auto_class(config, name)
+            return False
+        cls.check_source(source)
         return True
 
     @classmethod
@@ -104,10 +103,6 @@ class TransformersModel(Model):
             remote = " modelyard never runs the code that its auto_map names." if config.get("auto_map") else ""
             raise ModelError(f"transformers {version} cannot run {name}, a {model_type} model, as {cls.kind}.{remote}")
         return found
-
-    @classmethod
-    def side_files(cls, repository: Repository) -> list[str]:
-        return [CONFIG_NAME]
 
     @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:

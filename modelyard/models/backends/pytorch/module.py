@@ -11,6 +11,7 @@ from modelyard.config import LoadOptions
 from modelyard.errors import require
 from modelyard.models.backends.pytorch.placement import DTYPES, place, torch_options
 from modelyard.models.base import Model
+from modelyard.registry import known_keys
 from modelyard.runtime.process import Owner
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
     on that device and run without gradients, while its other hooks see NumPy arrays.
     """
 
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         torch.nn.Module.__init__(self)
         super().__init__(model_dir, device="cpu", **options)

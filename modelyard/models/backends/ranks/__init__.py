@@ -2,6 +2,6 @@
 
 from modelyard.models.backends.ranks.group import Ranks
 from modelyard.models.backends.ranks.rank_folder import RankFolder
-from modelyard.models.backends.ranks.split_model import SplitGPT2, SplitGPT3
+from modelyard.models.backends.ranks.split_model import SplitModel
 
-__all__ = ["RankFolder", "Ranks", "SplitGPT2", "SplitGPT3"]
+__all__ = ["RankFolder", "Ranks", "SplitModel"]

@@ -1,9 +1,9 @@
-"""An encoded window, to tokens. The methods are coroutines: they yield requests, and go on once those are done."""
+"""An encoded window, to tokens: the requests that the engine runs."""
 
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from modelyard.pipelines.tasks.speech.controls import Controls, TimestampRule
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.preprocessors import Tokenizer
 from modelyard.preprocessors.audio.languages import UNSPACED
-
-_Result = TypeVar("_Result")
-Work = Generator[Request, None, _Result]
 
 _LOOP_CHECK = 32  # tokens between two checks for a loop
 
@@ -42,19 +39,18 @@ class Writer:
         """Whether the text for speech in `language` has spaces between its words."""
         return self.options.translate or language not in UNSPACED
 
-    def probe(self, states: Any, language: str | None) -> Work[tuple[str, float]]:
+    async def probe(self, states: Any, language: str | None) -> tuple[str, float]:
         """The first token tells the language, if it is not known, and how likely it is that nothing is said."""
         controls, seen = self.controls, list[Logits]()
         request = Request([controls.start], GenerationOptions(max_new_tokens=1), 2, context=states)
         request.search.rules.append(lambda _, scores: seen.append(log_softmax(scores)))
-        yield request
-        request.result()
+        await request
         language = language or max(controls.languages, key=lambda code: seen[0][controls.languages[code]])
         return language, float(np.exp(seen[0][controls.no_speech]))
 
-    def attempt(
+    async def attempt(
         self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int
-    ) -> Work[Attempt]:
+    ) -> Attempt:
         options, controls, timestamps = self.options, self.controls, bool(self.options.timestamps)
         prompt = controls.prompt(language, translate=options.translate, timestamps=timestamps, context=context)
         most, least = options.compression_ratio_threshold or np.inf, options.logprob_threshold
@@ -67,9 +63,8 @@ class Writer:
         request = Request(prompt, self._search(temperature), self.model.max_positions, stops=stops, context=states)
         if timestamps:
             request.search.rules.append(TimestampRule(controls, len(prompt), go_on_until))
-        yield request
         # A loop is very likely to the model, and so would beat the samples that escaped it.
-        tokens, reason, score = min(request.result(), key=lambda each: self._compression_ratio(each.tokens) > most)
+        tokens, reason, score = min(await request, key=lambda each: self._compression_ratio(each.tokens) > most)
         ratio = self._compression_ratio(tokens)
         loops, unlikely = ratio > most, least is not None and score < least
         return Attempt(tokens, reason == "stop" and not loops, temperature, score, ratio, loops, unlikely)

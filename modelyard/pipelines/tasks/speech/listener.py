@@ -1,9 +1,9 @@
 """Decides what was said in a window: whether anything was, which attempt counts, and what to hear again."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from modelyard.pipelines.tasks.speech.attempts import Attempt, Work, Writer
-from modelyard.pipelines.tasks.speech.context import Context
+from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
 from modelyard.pipelines.tasks.speech.segments import Segment, Span, add_words, segment_of, spans_of
 from modelyard.preprocessors.audio.log_mel import RATE, LogMel
 from modelyard.preprocessors.audio.windows import FRAME, Window
@@ -27,24 +27,24 @@ class Listener:
         """Whether the next window must wait for the one before."""
         return self.language is None or self._options.condition_on_prev_tokens
 
-    def recognise(self, window: Window) -> Work[list[Segment]]:
-        found, rest = yield from self._hear(window)
+    async def recognise(self, window: Window) -> list[Segment]:
+        found, rest = await self._hear(window)
         for part in rest:
-            found += yield from self.recognise(part)
+            found += await self.recognise(part)
         return found
 
-    def _hear(self, window: Window) -> Work[tuple[list[Segment], list[Window]]]:
+    async def _hear(self, window: Window) -> tuple[list[Segment], list[Window]]:
         if not (sounding := window.sounding()).any():
             return [], []
         writer, threshold = self._writer, self._options.no_speech_threshold
         states = writer.model.hidden_states(self._log_mel(window.samples))
-        language, no_speech = yield from writer.probe(states, self.language)
+        language, no_speech = await writer.probe(states, self.language)
         if threshold is not None and no_speech > threshold / 2 and window.is_steady():
             return [], []
         doubtful = threshold is not None and no_speech > threshold
         if not doubtful:
             self.language = language
-        attempt = yield from self._best_attempt(window, states, language, doubtful=doubtful)
+        attempt = await self._best_attempt(window, states, language, doubtful=doubtful)
         if doubtful and attempt.unlikely:
             return [], []
 
@@ -67,13 +67,13 @@ class Listener:
             self._context.carry(token for span in spans for token in span.tokens)
         return segments, rest
 
-    def _best_attempt(self, window: Window, states: Any, language: str, *, doubtful: bool) -> Work[Attempt]:
+    async def _best_attempt(self, window: Window, states: Any, language: str, *, doubtful: bool) -> Attempt:
         """Go through the temperatures until the text neither loops nor scores badly."""
         # The model leaves out a full window's last segment, in case it goes on in the next. Here windows end in pauses.
         go_on_until = window.speech_remains_until() if len(window.samples) > _NEARLY_FULL else 0
         attempts: list[Attempt] = []
         for temperature in self._options.temperature:
-            attempt = yield from self._writer.attempt(states, language, self._context.tokens, temperature, go_on_until)
+            attempt = await self._writer.attempt(states, language, self._context.tokens, temperature, go_on_until)
             if attempt.loops:
                 self._context.forget()
             if (doubtful and attempt.unlikely) or not (attempt.unlikely or attempt.loops):  # no speech, or good text
@@ -99,3 +99,24 @@ class Listener:
             cut = window.pause(0.35, 0.65)
             return [], [window.part(0, cut), window.part(cut)]
         return spans, []
+
+
+class Context:
+    """What the model takes for said before a window: the user's prompt, then the latest text, in half of the positions."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.room: int = writer.model.max_positions // 2 - 1
+        text = (writer.options.initial_prompt or "").strip()
+        self.prompt = writer.controls.text_of(writer.tokenizer.encode_literally(f" {text}")) if text else []
+        self._carried: list[int] = []
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt[-self.room :] + self._carried
+
+    def carry(self, tokens: Iterable[int]) -> None:
+        self._carried += tokens
+        del self._carried[: max(0, len(self.prompt) + len(self._carried) - self.room)]
+
+    def forget(self) -> None:
+        self._carried = []

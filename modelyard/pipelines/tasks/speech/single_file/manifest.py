@@ -7,7 +7,7 @@ from pydantic import PositiveInt, ValidationError
 
 from modelyard.config import Record
 from modelyard.errors import ModelError
-from modelyard.models.source import TASK_KEY
+from modelyard.models.choice import TASK_KEY
 from modelyard.tasks import Tasks
 
 FORMAT = "1"

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from modelyard.errors import ConfigError, DeviceError, InputError
+from modelyard.errors import DeviceError, InputError
+from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.onnx_file import OnnxModel
-from modelyard.models.source import ONNX_TYPE
 from modelyard.pipelines.base import Pipeline
-from modelyard.pipelines.calls import Call
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.single_file.manifest import DETECT_AND_TELL, Manifest
 from modelyard.pipelines.tasks.speech.single_file.options import check_honoured, check_language
@@ -21,7 +20,7 @@ from modelyard.preprocessors.audio.log_mel import RATE, Samples
 from modelyard.preprocessors.audio.preprocessor import open_audio
 from modelyard.preprocessors.audio.signals import Recording
 from modelyard.preprocessors.audio.windows import FRAME, Window
-from modelyard.registry import MODELS, PIPELINES
+from modelyard.registry import MODELS, PIPELINES, known_keys
 from modelyard.runtime.devices import parse_device
 from modelyard.tasks import Tasks
 
@@ -31,6 +30,9 @@ _TIME = re.compile(r"<\|(\d+\.\d\d)\|>")
 
 @MODELS.register_module(Tasks.auto_speech_recognition, module_name=ONNX_TYPE)
 class SpeechFile(OnnxModel):
+    description = "a model that `modelyard export --single-file` wrote"
+
+    @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         if (asked := parse_device(device)) and asked.kind != "cpu":
             raise DeviceError(f"A single file runs on a CPU. For {device}, name the source checkpoint instead.")
@@ -42,11 +44,9 @@ class SpeechFilePipeline(Pipeline):
     """The audio is decoded here and handed on as WAV, so that it may have any form that the task takes."""
 
     Options = SpeechOptions
+    model_protocol = SpeechFile
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
-        if not isinstance(self.model, SpeechFile):
-            raise ConfigError(f"{type(self).__name__} needs a model that `modelyard export --single-file` wrote.")
+    def set_up(self) -> None:
         self.manifest = Manifest.read(self.model.metadata, self.model.path.name)
         self._plan({})
 
@@ -86,12 +86,9 @@ class SpeechFilePipeline(Pipeline):
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         return self.manifest.options
 
-    def _plan(self, given: Mapping[str, Any]) -> Call:
-        call = super()._plan(given)
-        options = call.stream["options"]
+    def _check_options(self, options: Any) -> None:
         check_honoured(options.model_dump(exclude_unset=True))
         check_language(self.manifest, options.language, translate=options.translate)
-        return call
 
     def _read(self, recording: Recording, max_duration: float | None) -> Samples:
         limit, blocks, count = min(self.manifest.seconds, max_duration or np.inf), [np.zeros(0, np.float32)], 0

@@ -1,0 +1,91 @@
+"""Which task a model is for, and which class and backend run it. Classes are found by their registered names."""
+
+from typing import Any
+
+from modelyard.config.folder import FILE_NAME
+from modelyard.errors import ModelError, blaming
+from modelyard.hub.onnx_files import read_outline
+from modelyard.models.source import CONFIG_NAME, Source, find_graph, folder_world_size
+from modelyard.registry import MODELS
+from modelyard.registry.tasks import task_named
+from modelyard.tasks import Tasks
+
+ONNX_TYPE = "onnx"
+"""The name of the model class, and of the pipeline if it needs its own, with which a task runs a ready ONNX file."""
+
+TORCH_TYPE = "transformers"
+"""The name of the model class with which a task runs any architecture on torch."""
+
+TASK_KEY = "modelyard.task"
+"""In an ONNX file's metadata, it names the file's task."""
+
+
+def choose_model(source: Source, task: str | None) -> Any:
+    """The class that loads `source` for a task. No weights are downloaded yet."""
+    name, kind = source.repository.source, source.model_type(task)
+    if runs_onnx(source, task):
+        if cls := MODELS.get(ONNX_TYPE, task or Tasks.onnx_base):
+            return cls
+        able = ", ".join(each for each, classes in MODELS.modules.items() if ONNX_TYPE in classes)
+        raise ModelError(f"{task} cannot run the ONNX file {name}. These tasks can: {able}.")
+    if isinstance(kind, type):
+        return kind
+
+    task = task or Tasks.text_generation
+    named, split, on_torch = (MODELS.get(each, task) for each in (kind, f"{kind}-split", TORCH_TYPE))
+    backend = source.options.get("backend") or source.folder_config.model.get("backend")
+    if split and split.architecture is named:
+        if (source.options.get("world_size") or folder_world_size(source.repository)) not in (None, 1):
+            return split
+    if on_torch and backend == "torch" and (_builds_graphs(named) if named else not source.asked.type):
+        on_torch.check_source(source)
+        return on_torch
+    if named:
+        return named
+    if on_torch and not backend and kind == source.checkpoint_config.get("model_type") and on_torch.fits(source):
+        return on_torch
+
+    if kind is None:
+        raise ModelError(
+            f"{name} is not a model folder: it has no {CONFIG_NAME} with a model_type, "
+            f"and no {FILE_NAME} with a model.type."
+        )
+    with blaming(f"Cannot load {name}", source.folder_config.remote_code_note):
+        return MODELS.require(kind, task)
+
+
+def choose_task(source: Source, base: type = object) -> str | None:
+    """The task that the folder names, else the foremost for which its type is registered as a subclass of `base`."""
+    kind, named = source.model_type(None), task_named(source.folder_config.task).name
+    tasks = [task for task, classes in MODELS.modules.items() if kind in classes and issubclass(classes[kind], base)]
+    if source.has_only_onnx and not source.asked.type and not source.folder_config.model.get("type"):
+        tasks = [task for task in tasks if MODELS.get(ONNX_TYPE, task) or not _builds_graphs(MODELS.get(kind, task))]
+        if named or not tasks:
+            return named or _task_of_graph(source)
+    return named if named in tasks or not tasks else max(tasks, key=lambda task: task_named(task).priority)
+
+
+def runs_onnx(source: Source, task: str | None) -> bool:
+    """Whether a ready ONNX file is what runs for this task, because nothing else is named or could be built."""
+    kind, classes = source.model_type(task), MODELS.modules.get(task or "", {})
+    if source.asked.type or (source.folder_config.model.get("type") and source.folder_config.serves(task)):
+        return bool(kind == ONNX_TYPE)
+    if source.repository.graph or task == Tasks.onnx_base:
+        return True
+    return source.has_only_onnx and ONNX_TYPE in classes and (kind not in classes or _builds_graphs(classes[kind]))
+
+
+def _builds_graphs(cls: Any) -> bool:
+    """Such a class needs source weights. Any other may well know what to do with an ONNX file."""
+    return getattr(cls, "backend", None) == "graphs"
+
+
+def _task_of_graph(source: Source) -> str:
+    path = source.repository.folder / find_graph(source.repository)
+    task = task_named(read_outline(path).metadata.get(TASK_KEY)).name or Tasks.onnx_base
+    if MODELS.get(ONNX_TYPE, task) is None:
+        raise ModelError(
+            f"{path} names its task as {task!r}, for which nothing here runs an ONNX file. "
+            f"Install the plugin that adds it, or ask for the task {Tasks.onnx_base}."
+        )
+    return task

@@ -1,0 +1,67 @@
+"""What each task declares about itself. The command line, the server, Ray and `verify` read it here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from modelyard.errors import RegistryError
+from modelyard.registry.registry import PIPELINES, PREPROCESSORS
+from modelyard.tasks import InputKind, Inputs
+
+_Class = TypeVar("_Class", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str | None
+    pipeline: Any = None  # the class that declared it
+    aliases: Sequence[str] = ()
+    default_model: str | None = None
+    input: InputKind = Inputs.UNDECLARED
+    result_keys: Sequence[str] = ()
+    routes: Sequence[str] = ()
+    priority: int = 0
+
+
+DECLARED: dict[str, Task] = {}
+"""By name and by alias."""
+
+
+def register_task(
+    name: str,
+    *,
+    aliases: Sequence[str] = (),
+    default_model: str | None = None,
+    input: InputKind = Inputs.UNDECLARED,
+    result_keys: Sequence[str] = (),
+    routes: Sequence[str] = (),
+    priority: int = 0,
+) -> Callable[[_Class], _Class]:
+    """Declare a task, and register the decorated class as its pipeline, and that one's default preprocessor.
+
+    Args:
+        aliases: Other names that users may give.
+        default_model: What runs when no model is named.
+        input: What it reads, such as `Inputs.TEXT`.
+        result_keys: The keys that every result has, whichever pipeline gives it.
+        routes: The server's routes whose inputs, options and results it has, such as "embeddings".
+        priority: When no task is named and a checkpoint serves several, the highest is chosen.
+    """
+
+    def register(cls: _Class) -> _Class:
+        PIPELINES.register_module(name, name, cls)
+        if taken := [each for each in (name, *aliases) if each in DECLARED and DECLARED[each].pipeline is not cls]:
+            raise RegistryError(f"{taken[0]!r} already names the task {DECLARED[taken[0]].name}. Choose another name.")
+        if preprocessor := getattr(cls, "default_preprocessor", None):
+            PREPROCESSORS.register_module(input.field, name, preprocessor)
+        task = Task(name, cls, aliases, default_model, input, result_keys, routes, priority)
+        DECLARED.update(dict.fromkeys((name, *aliases), task))
+        return cls
+
+    return register
+
+
+def task_named(name: str | None) -> Task:
+    """The task of that name or alias. One that nobody has declared promises nothing."""
+    PIPELINES.load()
+    return DECLARED.get(name or "") or Task(name)

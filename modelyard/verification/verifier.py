@@ -1,0 +1,110 @@
+"""Checks a pipeline's model by its protocol, and then runs the checks that its task declares."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from modelyard.config import FolderConfig
+from modelyard.errors import ConfigError
+from modelyard.hub import open_repository
+from modelyard.models import Encoder, Generator, Model, Seq2Seq, TextEncoder
+from modelyard.models.backends.pytorch.auto_models import TransformersEncoder
+from modelyard.pipelines import Check, Pipeline, Reference
+from modelyard.pipelines.reference import logits_of
+from modelyard.preprocessors import Preprocessor, TextPreprocessor
+from modelyard.preprocessors.base import steps_of
+from modelyard.registry.tasks import task_named
+from modelyard.tasks import Inputs
+from modelyard.verification.report import TOLERANCES, Report, VerificationError
+
+TEXTS = (
+    "The ferry leaves the harbour at dawn, and by noon the islands have sunk below the horizon.",
+    "Please send me the report before Friday.",
+    "Water boils at a lower temperature on a mountain, because the air above it presses down less. Cooks who live "
+    "high up therefore leave their rice and beans on the stove for much longer than the packet says.",
+    "translate English to German: The library is closed on Sundays, but the park stays open.",
+    "Thanks!",
+)
+MAX_RECORDINGS = 4
+
+
+def verify(
+    pipe: Pipeline,
+    *,
+    reference: str | os.PathLike[str] | None = None,
+    texts: Sequence[str] = TEXTS,
+    audio: Sequence[Any] | None = None,
+) -> Report:
+    """Compare a pipeline with transformers, and raise `VerificationError` if it differs by more than its precision may.
+
+    `reference` names the source model. It is needed only for an export whose source was a local folder. For speech,
+    `audio` lists recordings whose first windows are used in the place of synthetic sound.
+    """
+    model, last = pipe.model, next(reversed(steps_of(pipe.preprocessor)), None)
+    by_protocol = isinstance(model, Generator | TextEncoder) and isinstance(last, TextPreprocessor)
+    if (
+        not isinstance(model, Model)
+        or model.backend == "file"
+        or not (by_protocol or pipe._overrides("reference_checks"))
+    ):
+        raise ConfigError(
+            f"This {pipe.task} pipeline has no reference to be verified against. That takes a model that is built "
+            "from weights, not a ready ONNX file, and a tokenizer or a task with `reference_checks`."
+        )
+    if isinstance(texts, str) or not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ConfigError("texts is a list of one or more texts, none of them blank.")
+    hears = task_named(pipe.task).input == Inputs.AUDIO
+    if audio is not None and not (hears and isinstance(audio, list | tuple) and 0 < len(audio) <= MAX_RECORDINGS):
+        raise ConfigError(f"audio is a list of 1 to {MAX_RECORDINGS} recordings, for a task that reads audio.")
+    pipe._check_open()
+
+    precision = getattr(model, "precision", "fp32")
+    eight_bits = isinstance(model, Encoder) and (model.device, precision) == ("cpu", "int4")
+    folder = _source_folder(model, pipe._all_steps(), reference)
+    theirs = Reference(folder, TOLERANCES["int8" if eight_bits else precision], texts, audio or ())
+    checks = (*(_model_checks(model, last, theirs) if by_protocol else ()), *pipe.reference_checks(theirs))
+    report = Report(model.repository.source, precision, model.device, theirs.tolerance, checks)
+    if not report.passed:
+        raise VerificationError(report)
+    return report
+
+
+def _model_checks(model: Any, text: Any, theirs: Reference) -> Iterator[Check]:
+    real, tokenizer = [text.encode(each) for each in theirs.texts], theirs.tokenizer
+    yield Check("token ids", real == tokenizer(list(theirs.texts))["input_ids"])
+    if isinstance(model, TextEncoder):
+        encoder = theirs.load(TransformersEncoder.auto_class(model.checkpoint_config) or "AutoModel")
+        encoder = encoder.get_encoder() if encoder.config.is_encoder_decoder else encoder
+        for name, rows in theirs.token_batches(real, model.vocabulary_size, model.max_input_tokens).items():
+            yield theirs.compare(name, partial(model, rows), theirs.per_token(encoder, "last_hidden_state", rows))
+        return
+
+    limit = min(model.max_positions, model.max_input_tokens) if isinstance(model, Seq2Seq) else model.max_positions
+    for name, rows in theirs.token_batches(real, model.vocabulary_size, limit).items():
+        sources: Sequence[Any] = [None] * len(rows)
+        if isinstance(model, Seq2Seq):
+            sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
+            expected = theirs.per_token(
+                theirs.load("AutoModelForSeq2SeqLM"), "logits", rows, "decoder_", sources=sources
+            )
+        else:
+            expected = theirs.per_token(theirs.load("AutoModelForCausalLM"), "logits", rows)
+        yield theirs.compare(name, partial(logits_of, model, name, rows, sources), expected, logits=True)
+
+
+def _source_folder(model: Model, steps: Sequence[Any], named: str | os.PathLike[str] | None) -> Path:
+    export = FolderConfig.read(Path(model.model_dir)).export
+    if named is not None:
+        repository = open_repository(named)
+    elif export is None:
+        return Path(model.model_dir)
+    elif export.source:
+        repository = open_repository(export.source, revision=export.revision)
+    else:
+        raise ConfigError(f"{model.model_dir} was exported from a local folder. Name that folder as the reference.")
+    for part in (model, *steps):
+        if isinstance(part, Model | Preprocessor):
+            repository.fetch(part.files(repository))
+    return repository.folder
