@@ -7,6 +7,7 @@ from types import ModuleType
 
 # For each package, the modules that it had and their paths now. Braces stand for the old name.
 _MOVES = {
+    "": {"ranks": "models.backends.ranks"},
     "models": {
         "bert gpt2 gpt3 llama mistral qwen t5 whisper": "models.architectures.{}",
         "graph_model": "models.backends.onnx.{}",
@@ -26,7 +27,7 @@ _MOVES = {
     "preprocessors": {"chat jieba tokenizer": "preprocessors.text.{}", "log_mel": "preprocessors.audio.{}"},
 }
 _NEW_PATHS = {
-    f"modelyard.{package}.{name}": f"modelyard.{new.format(name)}"
+    ".".join(filter(None, ["modelyard", package, name])): f"modelyard.{new.format(name)}"
     for package, moves in _MOVES.items()
     for names, new in moves.items()
     for name in names.split()
