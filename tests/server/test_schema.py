@@ -8,22 +8,31 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from tests.server.harness import serving
+from tests.server.harness import named, serving
+from tests.single_file.whispers import save_whisper, sound, wav
 
 CHECKS = [not_a_server_error, checks.status_code_conformance, checks.content_type_conformance]
+SOUND = wav(sound(seconds=0.5))
 MODELS = {
     "/v1/completions": "tiny/writer",
     "/v1/chat/completions": "tiny/writer",
     "/v1/embeddings": "embedder",
     "/v1/pipelines/{name}": "tiny/writer",
-    "/v1/audio/transcriptions": "tiny/writer",
-    "/v1/audio/translations": "tiny/writer",
+    "/v1/audio/transcriptions": "listener",
+    "/v1/audio/translations": "listener",
 }
 
 
 @pytest.fixture(scope="module")
-def api(writer, embedder):
-    with serving(writer, embedder, new_tokens=8) as running:
+def listener(tmp_path_factory):
+    save_whisper(folder := tmp_path_factory.mktemp("listener"), ends=True)
+    with named("listener", "auto-speech-recognition", folder, temperature=0) as pipe:
+        yield pipe
+
+
+@pytest.fixture(scope="module")
+def api(writer, embedder, listener):
+    with serving(writer, embedder, listener, new_tokens=8) as running:
         yield schemathesis.openapi.from_url(f"{running.url}/openapi.json")
 
 
@@ -37,7 +46,7 @@ def test_answers_fit_the_description(api, path, mode):
     statuses = set()
 
     @settings(
-        max_examples=10 if "audio" in path else 25,
+        max_examples=25,
         derandomize=True,
         database=None,
         deadline=None,
@@ -46,11 +55,23 @@ def test_answers_fit_the_description(api, path, mode):
     )
     @given(st.data())
     def send(data):
-        named = {"path_parameters": {"name": MODELS[path]}} if "{" in path else {}
-        case = data.draw(api[path]["POST"].as_strategy(generation_mode=mode, **named))
+        in_path = {"path_parameters": {"name": MODELS[path]}} if "{" in path else {}
+        case = data.draw(api[path]["POST"].as_strategy(generation_mode=mode, **in_path))
         if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
             case.body["model"] = MODELS[path]  # or every answer would be a 404
+        if mode is GenerationMode.POSITIVE and "audio" in path and data.draw(st.integers(0, 3)) < 3:
+            case.body["file"] = SOUND  # made-up bytes are never audio
         statuses.add(case.call_and_validate(checks=[*CHECKS, checks.response_schema_conformance]).status_code)
 
     send()
-    assert (200 if mode is GenerationMode.POSITIVE and "audio" not in path and "{" not in path else 400) in statuses
+    assert (200 if mode is GenerationMode.POSITIVE and "{" not in path else 400) in statuses
+
+
+@pytest.mark.parametrize("form", ["json", "text", "verbose_json", "srt", "vtt"])
+@pytest.mark.parametrize("path", [path for path in MODELS if "audio" in path])
+def test_a_transcript_in_each_format_fits_the_description(api, path, form):
+    body = {"model": "listener", "file": SOUND, "response_format": form}
+    case = api[path]["POST"].Case(body=body, media_type="multipart/form-data")
+    response = case.call_and_validate(checks=[*CHECKS, checks.response_schema_conformance])
+    assert response.status_code == 200, response.text
+    assert form != "verbose_json" or response.json()["segments"]
