@@ -1,14 +1,13 @@
 """One message to every rank and one answer from each, or an error that names the rank at fault."""
 
 import contextlib
-import selectors
-import socket
 import time
 from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
 from typing import Any
 
 from modelyard.errors import ModelError
-from modelyard.models.backends.ranks.messages import Fault, receive
+from modelyard.models.backends.ranks.messages import Fault
 from modelyard.models.backends.ranks.process import RankProcess
 
 TIMEOUT_VARIABLE = "MODELYARD_RANK_TIMEOUT"
@@ -19,22 +18,22 @@ def exchange(processes: Sequence[RankProcess], message: bytes, timeout: float) -
     """Every rank's result or `Fault`. If this raises, the ranks are out of step and must be stopped."""
     for process in processes:
         with _watching(process, timeout):
-            process.channel.sendall(message, socket.MSG_NOSIGNAL)
+            if process.channel.poll():  # it has died. A write would raise SIGPIPE, which the program may not ignore
+                raise EOFError
+            process.channel.send_bytes(message)
 
     answers: dict[int, Any] = {}
     deadline = time.monotonic() + timeout
-    with selectors.PollSelector() as selector:
-        for process in processes:
-            selector.register(process, selectors.EVENT_READ, process)
-        while len(answers) < len(processes) and (ready := selector.select(deadline - time.monotonic())):
-            for process in (key.data for key, _ in ready):
-                selector.unregister(process)
-                with _watching(process, timeout):
-                    answers[process.rank] = receive(process.channel)
-                if isinstance(answers[process.rank], Fault):
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    silent = list(processes)
+    while silent and (ready := wait([process.channel for process in silent], deadline - time.monotonic())):
+        process = next(process for process in silent if process.channel in ready)
+        silent.remove(process)
+        with _watching(process, timeout):
+            answers[process.rank] = process.channel.recv()
+        if isinstance(answers[process.rank], Fault):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
 
-    if silent := [process for process in processes if process.rank not in answers]:
+    if silent:
         for rank, answer in answers.items():
             if isinstance(answer, Fault):
                 raise answer.error(rank, shared=False)
@@ -53,9 +52,9 @@ def unwrap(answers: list[Any]) -> list[Any]:
 def _watching(process: RankProcess, timeout: float) -> Iterator[None]:
     try:
         yield
-    except TimeoutError:
+    except BlockingIOError:
         raise _hung([process], timeout) from None
-    except ConnectionError:
+    except (EOFError, OSError):
         raise ModelError(f"Rank {process.rank} {process.ending()}. The next call starts the ranks again.") from None
 
 

@@ -1,13 +1,10 @@
-"""What passes between a rank and its parent, over a private pair of sockets."""
+"""What passes between a rank and its parent, over a private connection."""
 
 import pickle
-import socket
 import traceback
 from typing import Any, NamedTuple, Self
 
 from modelyard import errors
-
-_HEADER_BYTES = 8
 
 
 class Fault(NamedTuple):
@@ -44,19 +41,5 @@ class Whereabouts(NamedTuple):
 
 
 def pack(value: Any) -> bytes:
-    body = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return len(body).to_bytes(_HEADER_BYTES) + body
-
-
-def receive(channel: socket.socket) -> Any:
-    return pickle.loads(_read(channel, int.from_bytes(_read(channel, _HEADER_BYTES))))
-
-
-def _read(channel: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
-    while rest:
-        if not (count := channel.recv_into(rest)):
-            raise ConnectionResetError("the other end is gone")
-        rest = rest[count:]
-    return data
+    """For `Connection.send_bytes`. Its `send` has a pickler of its own, with which torch shares a tensor's memory."""
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)

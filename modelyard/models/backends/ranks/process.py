@@ -4,14 +4,15 @@ import contextlib
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
+from multiprocessing.connection import Connection
 
-from modelyard.models.backends.ranks.messages import Whereabouts, receive
+from modelyard.models.backends.ranks.messages import Whereabouts
 
 PROBE_SECONDS = 2
 EXIT_SECONDS = 10
@@ -22,11 +23,8 @@ class RankProcess:
 
     def __init__(self, rank: int, environment: Mapping[str, str], store: int, timeout: float) -> None:
         self.rank = rank
-        (self.channel, channel), (self._probe, probe) = socket.socketpair(), socket.socketpair()
-        self.channel.settimeout(timeout)  # for a rank that stops in the middle of a message
-        self._probe.settimeout(PROBE_SECONDS)
-        for end in (self.channel, self._probe):
-            weakref.finalize(self, end.close)  # not in `kill`, which may run while another thread reads
+        # The garbage collector closes our ends. `kill` must not: it may run while another thread reads.
+        (self.channel, channel), (self._probe, probe) = _pipe(timeout), _pipe(PROBE_SECONDS)
         with channel, probe:
             started: Future[subprocess.Popen[bytes]] = Future()
             arguments = (started, environment, (channel.fileno(), probe.fileno(), store))
@@ -35,15 +33,12 @@ class RankProcess:
             self._process = started.result()
         self.pid = self._process.pid
 
-    def fileno(self) -> int:
-        return self.channel.fileno()
-
     def whereabouts(self) -> Whereabouts:
         """Ask a rank that has not answered. One that cannot even say this counts as the furthest behind."""
         try:
-            self._probe.sendall(b"?", socket.MSG_NOSIGNAL)
-            found: Whereabouts = receive(self._probe)
-        except OSError:
+            self._probe.send_bytes(b"?")
+            found: Whereabouts = self._probe.recv()
+        except (EOFError, OSError):
             return Whereabouts(-1, "frozen")
         return found
 
@@ -63,6 +58,16 @@ class RankProcess:
         self._process.kill()
         if self._keeper is not threading.current_thread():  # the garbage collector runs in any thread
             self._keeper.join(EXIT_SECONDS)
+
+
+def _pipe(timeout: float) -> tuple[Connection, Connection]:
+    """The first end raises BlockingIOError after `timeout` seconds, even in the middle of a message."""
+    ours, theirs = socket.socketpair()
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(round(timeout * 1e6), 10**6)))
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever socket.setdefaulttimeout says
+    return Connection(ours.detach()), Connection(theirs.detach())
 
 
 def _keep(started: Future[subprocess.Popen[bytes]], environment: Mapping[str, str], files: tuple[int, ...]) -> None:

@@ -3,16 +3,17 @@
 import contextlib
 import ctypes
 import os
+import pickle
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from typing import Any
 
 from modelyard.errors import require
-from modelyard.models.backends.ranks.messages import Fault, Whereabouts, pack, receive
+from modelyard.models.backends.ranks.messages import Fault, Whereabouts, pack
 from modelyard.runtime.devices import Device
 
 _PR_SET_PDEATHSIG = 1
@@ -51,21 +52,22 @@ class Worker:
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._held, method)(*arguments)
 
-    def serve(self, channel: socket.socket) -> None:
-        while channel.recv(1, socket.MSG_PEEK):
+    def serve(self, channel: Connection) -> None:
+        while message := channel.recv_bytes():
             try:
-                method, *arguments = receive(channel)
+                method, *arguments = pickle.loads(message)
                 answer = pack(method(self, *arguments))
             except Exception as error:
                 answer = pack(Fault.of(error))
             sys.stdout.flush()
-            channel.sendall(answer)
+            channel.send_bytes(answer)
 
-    def report(self, probe: socket.socket) -> None:
-        while probe.recv(1):
-            frame = sys._current_frames()[threading.main_thread().ident or 0]
-            collectives = self._group._get_sequence_number_for_group() if self._group else 0
-            probe.sendall(pack(Whereabouts(collectives, f"at {frame.f_code.co_filename}:{frame.f_lineno}")))
+    def report(self, probe: Connection) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while probe.recv_bytes():
+                frame = sys._current_frames()[threading.main_thread().ident or 0]
+                collectives = self._group._get_sequence_number_for_group() if self._group else 0
+                probe.send(Whereabouts(collectives, f"at {frame.f_code.co_filename}:{frame.f_lineno}"))
 
 
 def main(parent: int, channel: int, probe: int, store: int) -> None:
@@ -73,6 +75,6 @@ def main(parent: int, channel: int, probe: int, store: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() == parent:
         worker = Worker(store)
-        threading.Thread(target=worker.report, args=[socket.socket(fileno=probe)], daemon=True).start()
-        with contextlib.suppress(ConnectionError):
-            worker.serve(socket.socket(fileno=channel))
+        threading.Thread(target=worker.report, args=[Connection(probe)], daemon=True).start()
+        with contextlib.suppress(EOFError, OSError):
+            worker.serve(Connection(channel))
