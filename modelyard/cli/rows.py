@@ -3,10 +3,9 @@
 import csv
 import re
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -123,7 +122,8 @@ def _choose_column(names: Sequence[str], column: str | None) -> str | None:
 def _table_rows(lines: Iterator[Row], column: str | None, *, delimiters: str) -> Iterator[Row]:
     """The header picks one of `delimiters`, since many locales' spreadsheets save "CSV" with semicolons."""
     if first := next(_text_rows(lines, None), None):
-        yield from _column_rows(_records(chain([first], lines), max(delimiters, key=first.value.count)), column)
+        records = _records(chain([first], lines), max(delimiters, key=first.value.count))
+        yield from _column_rows((row for row in records if row.error or any(map(str.strip, row.value))), column)
 
 
 def _column_rows(records: Iterator[Row], column: str | None) -> Iterator[Row]:
@@ -153,31 +153,30 @@ def _column_rows(records: Iterator[Row], column: str | None) -> Iterator[Row]:
 
 
 def _records(lines: Iterator[Row], delimiter: str) -> Iterator[Row]:
-    """Each record that is not blank, as a list of cells."""
+    """Each record, as a list of cells. A quote that is never closed costs only the line that it is on."""
     csv.field_size_limit(MAX_LINE)
-    again: deque[Row] = deque()
-    taken: list[Row] = []
+    first = next(lines, None)
+    while first:
+        record, taken = _record(chain([first], lines), delimiter)
+        yield record
+        if isinstance(record.value, list) or len(taken) == 1:
+            first = next(lines, None)
+        else:  # a quote that one of the lines between leaves open would break at the same place
+            yield from (_record([line], delimiter)[0] for line in taken[1:-1])
+            first = taken[-1]
 
-    def take() -> str | None:
-        line = again.popleft() if again else next(lines, None)
-        if line is None:
-            return None
-        taken.append(line)
-        return f"{line.value}\n"
 
-    while True:
-        taken.clear()
-        try:
-            cells = next(csv.reader(iter(take, None), delimiter=delimiter, strict=True, skipinitialspace=True), None)
-        except csv.Error as error:
-            again.extendleft(reversed(taken[1:]))  # an unclosed quote must not swallow the rows after it
-            yield taken[0]._replace(error=f"Broken quoting ({error}). Quote the cell, and double the quotes inside it.")
-            continue
-        if cells is None:
-            return
-        problem = next((line.error for line in taken if line.error), None)
-        if problem or any(cell.strip() for cell in cells):
-            yield Row(taken[0].line, cells, problem)
+def _record(lines: Iterable[Row], delimiter: str) -> tuple[Row, list[Row]]:
+    """The first record, and the lines that were read for it. With broken quoting, its value is its first line."""
+    lines, again = tee(lines)
+    reader = csv.reader((f"{line.value}\n" for line in lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    try:
+        cells, problem = next(reader), None
+    except csv.Error as error:
+        cells, problem = None, f"Broken quoting ({error}). Quote the cell, and double the quotes inside it."
+    taken = list(islice(again, reader.line_num))
+    problem = problem or next((line.error for line in taken if line.error), None)
+    return Row(taken[0].line, taken[0].value if cells is None else cells, problem), taken
 
 
 _READERS: dict[str, Callable[[Iterator[Row], str | None], Iterator[Row]]] = {

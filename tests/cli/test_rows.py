@@ -94,3 +94,16 @@ def test_a_bad_row_costs_only_itself(name: str, bad: bytes, message: str, monkey
 def test_a_file_that_cannot_be_read_names_the_cause(name: str, content: str, column: str | None, message: str) -> None:
     with pytest.raises(InputError, match=message):
         read(name, content, column)
+
+
+def test_an_open_quote_leaves_the_rows_after_it_as_they_are() -> None:
+    found = read("a.csv", 'id,text\n1,"open\n2,plain\n\n3,"two\nlines"\n4,last\n')
+    assert (found[0].line, found[0].value) == (2, '1,"open')  # a stored run is resumed only if these stay the same
+    assert "Broken quoting" in found[0].error
+    assert found[1:] == [Row(3, "plain"), Row(5, "two\nlines"), Row(7, "last")]
+
+
+@pytest.mark.timeout(20)
+def test_a_broken_quote_in_every_row_takes_linear_time() -> None:
+    found = read("a.csv", "id,text\n" + 'x",y,"z\n' * 50_000)
+    assert [row.line for row in found if "Broken quoting" in row.error] == list(range(2, 50_002))
