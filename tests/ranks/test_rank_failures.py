@@ -41,6 +41,16 @@ def test_the_rank_at_fault_is_named_and_the_next_call_works(pipe, monkeypatch, f
     assert_gone(pids)
 
 
+def test_a_rank_that_stops_reading_within_a_message_is_named(monkeypatch):
+    monkeypatch.setattr(Failing, "rank_timeout", 1)
+    with Failing(device="cpu") as pipe:
+        pids = pipe.ranks.pids
+        os.kill(pids[1], signal.SIGSTOP)
+        with pytest.raises(ModelError, match=r"^Rank 1 \(frozen\) gave no answer"):
+            pipe("x" * 20_000_000)
+        assert_gone(pids)
+
+
 def test_ctrl_c_stops_the_ranks_and_close_stops_a_hung_call_and_what_a_rank_started(pipe):
     assert list(pipe.stream_generate("nothing")) == [2]
     pids = pipe.ranks.pids
