@@ -1,11 +1,10 @@
 """Models on ModelScope, in modelscope-hub's cache."""
 
-from http.client import HTTPException
+from contextlib import suppress
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
 from modelscope_hub import HubApi, HubConfig, errors
+from modelscope_hub.api import OpenAPIClient
 
 from modelyard.errors import HubError
 from modelyard.hub.remote import CHECK_TIMEOUT, RemoteRepository, read_note, write_note
@@ -24,59 +23,56 @@ class ModelScopeRepository(RemoteRepository):
     def __init__(self, repo_id: str, revision: str | None, *, local_files_only: bool) -> None:
         if "/" not in repo_id:
             raise HubError(f"{repo_id!r} is not a ModelScope id, which has the form owner/name.")
-        config = HubConfig()
         self.repo_id = repo_id
         self.source = f"modelscope://{repo_id}"
         self.revision = revision or "master"
-        self._api = HubApi(config)
-        self._endpoint: str = config.endpoint
-        self._storage = Path(config.cache_dir, "models", repo_id.replace("/", "--"))
-        self.folder = self._storage / "snapshots" / self.revision
+        self._config = HubConfig()
+        self._api = HubApi(self._config)
+        try:
+            self.folder = self._api.download_repo(repo_id, "model", revision=self.revision, local_files_only=True)
+        except errors.CacheNotFound as error:
+            self.folder = Path(error.cache_dir)
         self.files = frozenset(name for name in self._cached_files() if not name.endswith(_UNFINISHED))
         self._hashes: dict[str, str] = {}
+        self._open(self._not_cached(self.revision, "local_files_only") if local_files_only else None)
 
-        if local_files_only:
-            if not self.files:
-                raise self._not_cached(self.revision, "local_files_only")
-        elif not self.files or _answers(self._endpoint):
-            self._list_files()
-
-    def _list_files(self) -> None:
-        try:
-            listed = self._api.list_repo_files(self.repo_id, "model", revision=self.revision)
-        except (errors.HubError, OSError, ValueError) as error:
-            if self.files:
-                return
-            raise self._explain(error) from error
+    def _list_files(self) -> frozenset[str]:
+        if self._has_weights():  # a listing retries for many seconds, so first see whether the hub answers at all
+            with suppress(errors.NotExistError, errors.AuthenticationError, errors.PermissionDeniedError):
+                OpenAPIClient(self._config, timeout=CHECK_TIMEOUT, max_retries=0).get_model(*self.repo_id.split("/"))
+        listed = self._api.list_repo_files(self.repo_id, "model", revision=self.revision)
         self._hashes = {file.path: file.sha256 for file in listed if file.type != "tree" and stays_inside(file.path)}
-        self.files = frozenset(self._hashes)
-        if not self.files:
+        if not self._hashes:
             raise self._not_found()
+        return frozenset(self._hashes)
 
-    def _hash_note(self, name: str) -> Path:
-        """Holds the hash that a file was checked against, which saves hashing the weights at every start."""
-        return self._storage / ".modelyard" / self.revision / f"{name}.sha256"
+    def _note(self, name: str) -> tuple[Path, str]:
+        """A note that the file, as it is now, has the hub's hash. It saves hashing the weights at every start."""
+        changed = (self.folder / name).stat().st_mtime_ns
+        return self.folder / ".modelyard" / f"{name}.sha256", f"{self._hashes.get(name)} {changed}"
 
     def _has(self, name: str) -> bool:
-        expected = self._hashes.get(name)
-        return super()._has(name) and (not expected or read_note(self._hash_note(name)) == expected)
+        if not super()._has(name):
+            return False
+        path, text = self._note(name)
+        return not self._hashes.get(name) or read_note(path) == text
 
     def _download(self, name: str) -> None:
         expected = self._hashes.get(name)
         self._api.download_file(
             self.repo_id, "model", name, revision=self.revision, local_dir=self.folder, expected_sha256=expected
         )
-        write_note(self._hash_note(name), expected or "")
+        write_note(*self._note(name))
 
-    def _explain(self, error: Exception) -> HubError:
+    def _explain(self, error: BaseException) -> HubError:
         if isinstance(error, errors.NotExistError):
             return self._not_found()
         if isinstance(error, errors.AuthenticationError | errors.PermissionDeniedError):
             return HubError(
-                f"{self.repo_id} is private or gated. Ask for access at {self._endpoint}/models/{self.repo_id}, "
-                "then set MODELSCOPE_API_TOKEN."
+                f"{self.repo_id} is private or gated. Ask for access at {self._config.endpoint}/models/"
+                f"{self.repo_id}, then set MODELSCOPE_API_TOKEN."
             )
-        return self._unreachable(self._endpoint, error)
+        return self._unreachable(self._config.endpoint, error, getattr(error, "status_code", None))
 
     def _not_found(self) -> HubError:
         if self.revision == "master":
@@ -85,14 +81,3 @@ class ModelScopeRepository(RemoteRepository):
                 "MODELSCOPE_API_TOKEN."
             )
         return HubError(f"ModelScope has no revision {self.revision!r} of {self.repo_id}. Check both names.")
-
-
-def _answers(endpoint: str) -> bool:
-    """Whether the hub can be reached. Its client retries for many seconds, too long for a cached model."""
-    try:
-        urlopen(Request(endpoint, method="HEAD"), timeout=CHECK_TIMEOUT).close()
-    except HTTPError as error:
-        return error.code < 500
-    except (OSError, HTTPException):
-        return False
-    return True

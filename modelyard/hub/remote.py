@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from modelyard.errors import HubError, ModelyardError, StorageError
+from modelyard.errors import HubError, StorageError
 from modelyard.hub.local import list_files
 from modelyard.hub.repository import Repository
 
 CHECK_TIMEOUT = 3.0  # seconds that a cached model waits to hear whether it is up to date
 PARALLEL_DOWNLOADS = 8
+_NOT_WEIGHTS = (".json", ".txt", ".model", ".jinja", ".md")
 _STORAGE_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR}
 
 
@@ -22,6 +23,19 @@ class RemoteRepository(Repository):
     hub: str
     cache_variable: str
     repo_id: str
+
+    def _open(self, offline: HubError | None) -> None:
+        """Replace the cached `files` by the hub's list. If there is none to be had, the cached ones must do."""
+        try:
+            if offline:
+                raise offline
+            self.files = self._list_files()
+        except Exception as error:  # the clients' errors and their HTTP libraries' have no common base
+            if not self.files and isinstance(error, HubError):
+                raise
+            self.listing_error = error if isinstance(error, HubError) else self._explain(error)
+            if not self.files:
+                raise self.listing_error from error
 
     def fetch(self, names: Iterable[str]) -> None:
         missing = sorted(name for name in self.files.intersection(names) if not self._has(name))
@@ -39,12 +53,20 @@ class RemoteRepository(Repository):
     def _has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
+    def _has_weights(self) -> bool:
+        """Whether the cache may hold a whole model, so that it is not worth waiting for the hub."""
+        return any(not name.endswith(_NOT_WEIGHTS) for name in self.files)
+
+    @abstractmethod
+    def _list_files(self) -> frozenset[str]:
+        """Ask the hub."""
+
     @abstractmethod
     def _download(self, name: str) -> None:
         """Put one file in `folder`, showing progress."""
 
     @abstractmethod
-    def _explain(self, error: Exception) -> ModelyardError:
+    def _explain(self, error: BaseException) -> HubError:
         """Word a failure of the hub's client."""
 
     def _cached_files(self) -> frozenset[str]:
@@ -66,11 +88,13 @@ class RemoteRepository(Repository):
             f"Load it once without {switches}, or give a folder."
         )
 
-    def _unreachable(self, endpoint: str, error: Exception) -> HubError:
+    def _unreachable(self, endpoint: str, error: BaseException, status: int | None) -> HubError:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        is_busy = status is not None and (status == 429 or status >= 500)
+        advice = f"The hub is busy or down (HTTP {status}): try later" if is_busy else "Check the network and try again"
         return HubError(
             f"Cannot download {self.repo_id} from {self.hub} at {endpoint}, and the cache lacks it. "
-            f"Check the network and try again, or give a folder. The failure was: {reason}"
+            f"{advice}, or give a folder. The failure was: {reason}"
         )
 
 

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
+from modelyard.errors import HubError
+
 
 class Repository(ABC):
     """A model's files: what there is, and a local folder that holds those that have been fetched."""
@@ -21,6 +23,9 @@ class Repository(ABC):
 
     graph: str | None = None
     """The ONNX file among `files` that `source` names, where it names one."""
+
+    listing_error: HubError | None = None
+    """Why `files` has only the cached files, if so. Raise this where a file that the model needs is missing."""
 
     def notice(self, names: Iterable[str]) -> None:
         """Add those of these files that are in `folder` to `files`, since a folder's listing goes only so deep."""

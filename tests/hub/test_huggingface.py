@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
@@ -18,7 +19,7 @@ def hub(huggingface: Hub) -> Hub:
 
 
 @pytest.mark.parametrize(("revision", "requests"), [(None, 1), (commit_of(FILES), 0)])
-def test_a_cached_model_opens_without_the_client(hub: Hub, revision: str | None, requests: int) -> None:
+def test_a_cached_model_opens_with_one_request_at_most(hub: Hub, revision: str | None, requests: int) -> None:
     open_repository("acme/tiny").fetch(FILES)
     hub.requests.clear()
     program = f"""
@@ -29,7 +30,7 @@ print(*sys.modules)
 """
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert len(hub.requests) == requests
-    assert not {"huggingface_hub.hf_api", "huggingface_hub.file_download", "modelscope_hub"} & set(modules)
+    assert "modelscope_hub" not in modules
 
 
 def test_the_check_of_a_private_model_carries_the_token(hub: Hub, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -74,6 +75,34 @@ def test_a_mirror_that_gives_a_bare_status_is_not_blamed_on_the_network(hub: Hub
     hub.override = lambda: Reply(404)
     with pytest.raises(HubError, match=r"does not serve acme/tiny .*HTTP 404"):
         open_repository("acme/tiny")
+
+
+def test_a_download_that_is_denied_says_how_to_get_access(hub: Hub) -> None:
+    repository = open_repository("acme/tiny")
+    hub.override = lambda: Reply(403)
+    with pytest.raises(HubError, match=r"denied \(HTTP 403\).*ask for access at .*HF_TOKEN"):
+        repository.fetch(FILES)
+
+
+def test_a_rate_limit_is_waited_out_unless_the_weights_are_cached(hub: Hub) -> None:
+    open_repository("acme/tiny").fetch(["config.json"])
+    lifted = time.monotonic() + 1.5
+    limited = Reply(429, headers={"Retry-After": "1"})
+    hub.override = lambda: limited if time.monotonic() < lifted else hub.answer(hub.requests[-1])
+    repository = open_repository("acme/tiny")
+    assert repository.files == set(FILES)
+
+    repository.fetch(FILES)
+    hub.override = lambda: limited
+    hub.requests.clear()
+    assert open_repository("acme/tiny").files == set(FILES)
+    assert len(hub.requests) == 1
+
+
+def test_a_branch_opens_offline_though_its_files_came_by_commit(hub: Hub) -> None:
+    open_repository("acme/tiny", revision=commit_of(FILES)).fetch(FILES)
+    open_repository("acme/tiny").fetch(FILES)
+    assert open_repository("acme/tiny", local_files_only=True).files == set(FILES)
 
 
 @pytest.mark.real

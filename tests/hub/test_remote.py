@@ -93,6 +93,26 @@ def test_a_cached_model_does_not_wait_for_a_silent_hub(hub: Hub, cached: str, mo
     assert time.monotonic() - start < 2
 
 
+def test_a_partly_cached_model_keeps_the_reason_why_the_rest_is_missing(hub: Hub) -> None:
+    source = hub.publish("acme/tiny", FILES)
+    repository = open_repository(source)
+    repository.fetch(["config.json"])
+    assert repository.listing_error is None
+    assert "downloads are off" in str(open_repository(source, local_files_only=True).listing_error)
+    hub.override = lambda: Reply(503)
+    assert "busy or down (HTTP 503)" in str(open_repository(source).listing_error)
+
+
+def test_the_cache_of_an_older_modelscope_is_used(modelscope: Hub, tmp_path: Path) -> None:
+    source = modelscope.publish("acme/tiny.v2", FILES)
+    (folder := tmp_path / "modelscope/hub/models/acme/tiny___v2").mkdir(parents=True)
+    (folder / "model.safetensors").write_bytes(FILES["model.safetensors"])
+    assert open_repository(source, local_files_only=True).files == {"model.safetensors"}
+    open_repository(source).fetch(["config.json", "model.safetensors"])
+    assert modelscope.downloads == ["config.json"]
+    assert (folder / "config.json").exists()
+
+
 def test_local_files_only_asks_nothing(hub: Hub, cached: str) -> None:
     assert open_repository(cached, local_files_only=True).files == set(NEEDED)
     with pytest.raises(HubError, match="downloads are off"):
