@@ -1,5 +1,8 @@
-"""Audio files and arrays to samples, and samples to windows and their features."""
+"""Audio files and arrays to samples, and samples to windows and their features.
 
-from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor
+A recording goes through `preprocessor`, `decoding` if it is a file, `signals`, `windows` and `log_mel`.
+"""
 
-__all__ = ["AudioPreprocessor"]
+from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor, open_audio
+
+__all__ = ["AudioPreprocessor", "open_audio"]
