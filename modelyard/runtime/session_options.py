@@ -1,7 +1,5 @@
 """modelyard's settings for a session, and the user's `session_options` on top of them."""
 
-import mmap
-from pathlib import Path
 from typing import Any
 
 from modelyard.config import LoadOptions
@@ -9,6 +7,7 @@ from modelyard.errors import ConfigError, suggest
 from modelyard.runtime.library import onnxruntime
 from modelyard.runtime.threads import default_threads
 
+_ENTRY_PREFIXES = ("session.", "optimization.", "mlas.", "ep.")  # ONNX Runtime publishes no list of the keys
 _ENTRIES = {
     # Long enough for threads to stay awake between two tokens. The default, some 55 ms, starves the next session.
     "session.intra_op.spin_duration_us": "2000",
@@ -24,8 +23,7 @@ def make_session_options(options: LoadOptions) -> Any:
     made.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL  # graphs come fused
     entries = dict(_ENTRIES)
     for key, value in options.session_options.items():
-        if "." in key:
-            _check_entry(key)
+        if key.startswith(_ENTRY_PREFIXES):
             entries[key] = str(int(value) if isinstance(value, bool) else value)
         else:
             _set_attribute(made, key, value)
@@ -45,13 +43,3 @@ def _set_attribute(made: Any, key: str, value: Any) -> None:
         raise ConfigError(
             f"session_options: {key} cannot be {value!r}. {suggest(value, members) * bool(members)}"
         ) from None
-
-
-def _check_entry(key: str) -> None:
-    """ONNX Runtime accepts any key in silence and publishes no list, but every key that it reads is in its binary."""
-    if key.startswith("ep."):  # put together at run time from a provider's name
-        return
-    binary = Path(onnxruntime().capi.onnxruntime_pybind11_state.__file__)
-    with binary.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as code:
-        if code.find(key.encode() + b"\0") < 0:
-            raise ConfigError(f"session_options: this ONNX Runtime has no config entry {key!r}.")

@@ -28,7 +28,7 @@ def test_threads_providers_and_session_options_reach_the_session(tiny_llama):
         ({"providers": ["CUDAExecutionProvider"], "device": "cpu"}, "CUDAExecutionProvider"),
         ({"session_options": {"enable_profilng": True}}, "Did you mean 'enable_profiling'"),
         ({"session_options": {"execution_mode": "fast"}}, "ORT_SEQUENTIAL"),
-        ({"session_options": {"session.no_such_entry": 1}}, "no config entry"),
+        ({"session_options": {"sesion.disable_prepacking": 1}}, "unknown key"),
     ],
 )
 def test_wrong_ones_are_refused(tiny_llama, keywords, message):
