@@ -15,7 +15,7 @@ _MOVES = {
         "pytorch": "models.backends.pytorch",
         "rank_folder": "models.backends.ranks.{}",
         "speech_file": "pipelines.tasks.speech.single_file.pipeline",
-        "split": "models.architectures.gpt3",
+        "split": "models.architectures.gpt2 models.architectures.gpt3",
     },
     "models.pytorch": {"architectures": "models.backends.pytorch.auto_models", "module": "models.backends.pytorch.{}"},
     "pipelines": {
@@ -27,7 +27,7 @@ _MOVES = {
     "preprocessors": {"chat jieba tokenizer": "preprocessors.text.{}", "log_mel": "preprocessors.audio.{}"},
 }
 _NEW_PATHS = {
-    ".".join(filter(None, ["modelyard", package, name])): f"modelyard.{new.format(name)}"
+    ".".join(filter(None, ["modelyard", package, name])): new.format(name).split()
     for package, moves in _MOVES.items()
     for names, new in moves.items()
     for name in names.split()
@@ -44,8 +44,9 @@ class _Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        new = importlib.import_module(_NEW_PATHS[module.__name__])
-        vars(module).update({name: value for name, value in vars(new).items() if not name.startswith("__")})
+        for path in _NEW_PATHS[module.__name__]:
+            new = importlib.import_module(f"modelyard.{path}")
+            vars(module).update({name: value for name, value in vars(new).items() if not name.startswith("__")})
 
 
 def install() -> None:

@@ -37,6 +37,8 @@ class InputKind(NamedTuple):
     suffixes: frozenset[str] = frozenset()
     """If it has any, an input is a file. These are looked for in a folder, and the server takes bytes, never a path."""
 
+    over_http: str = 'A file comes as {"base64": "..."}.'
+
 
 _AUDIO = "aac ac3 aif aifc aiff amr ape au caf flac m4a m4b mka mp2 mp3 mpga oga ogg opus sph w64 wav weba wma wv"
 _VIDEO = "3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv"
@@ -47,5 +49,9 @@ class Inputs:
 
     TEXT: Final = InputKind("nlp")
     ARRAYS: Final = InputKind("arrays")
-    AUDIO: Final = InputKind("audio", frozenset(f".{suffix}" for suffix in f"{_AUDIO} {_VIDEO}".split()))
+    AUDIO: Final = InputKind(
+        "audio",
+        frozenset(f".{suffix}" for suffix in f"{_AUDIO} {_VIDEO}".split()),
+        'Audio comes as {"base64": "..."}, or as {"array": [...], "sampling_rate": N}.',
+    )
     UNDECLARED: Final = InputKind("default")

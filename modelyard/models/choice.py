@@ -34,9 +34,9 @@ def choose_model(source: Source, task: str | None) -> Any:
     task = task or Tasks.text_generation
     named, split, on_torch = (MODELS.get(each, task) for each in (kind, f"{kind}-split", TORCH_TYPE))
     backend = source.options.get("backend") or source.folder_config.model.get("backend")
-    if split and split.architecture is named:
-        if (source.options.get("world_size") or folder_world_size(source.repository)) not in (None, 1):
-            return split
+    splits = split and split.architecture is named
+    if splits and (source.options.get("world_size") or folder_world_size(source.repository)) not in (None, 1):
+        return split
     if on_torch and backend == "torch" and (_builds_graphs(named) if named else not source.asked.type):
         on_torch.check_source(source)
         return on_torch

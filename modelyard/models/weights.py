@@ -30,9 +30,11 @@ def weight_files(repository: Repository, prefix: str = "") -> list[str]:
                 case _:
                     raise ModelError(f"{repository.folder / index} has no weight_map.")
             if missing := [shard for shard in shards if shard not in repository.files]:
-                raise ModelError(f"{repository.source} lacks {missing[0]}, which {index} lists.")
+                raise repository.listing_error or ModelError(
+                    f"{repository.source} lacks {missing[0]}, which {index} lists."
+                )
             return [index, *shards]
-    raise ModelError(
+    raise repository.listing_error or ModelError(
         f"{repository.source} has no weights: it needs {prefix}{' or '.join(_FORMATS)}, whole or in shards."
     )
 

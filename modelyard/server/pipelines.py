@@ -66,7 +66,7 @@ def _checked(served: Served, request: PipelineRequest, limits: Limits) -> tuple[
             options = {key: value for key, value in options.items() if key not in ("max_new_tokens", "max_length")}
             options |= bounds.default_length(served, limits)
     if (kind := served.task.input).suffixes and strings(inputs):  # to the pipeline, a string is a path
-        raise ApiError('This task reads files. Send the content as {"base64": "..."}, and never a name.', "input")
+        raise ApiError(kind.over_http, "input")
     if kind == Inputs.AUDIO and served.takes("max_duration"):
         options |= _duration(served, options, limits)
     return inputs, options

@@ -67,7 +67,8 @@ def test_streams_threads_and_samples_agree_with_a_lone_call(generator):
 
 
 def test_verify_passes(generator):
-    assert len(modelyard.verify(generator[0]).checks) == 3
+    names = [check.name for check in modelyard.verify(generator[0]).checks if check.name != "chat template"]
+    assert names == ["token ids", "random padded batch", "real text", "greedy answers"]
 
 
 @pytest.mark.parametrize("model_type", [*CAUSAL, "recurrent_gemma"])

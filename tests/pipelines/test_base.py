@@ -13,7 +13,7 @@ import pytest
 from modelyard import ModelyardError, Pipeline, build_pipeline
 from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.pipelines import Options
-from modelyard.pipelines.collation import BATCHES_AHEAD
+from modelyard.pipelines.batching import BATCHES_AHEAD
 from modelyard.registry import PIPELINES
 
 

@@ -168,7 +168,8 @@ def test_modelscopes_t5_configuration_builds_unchanged(t5, own_t5, test_data, gi
     ("wanted", "other", "message"),
     [
         (FEATURES, TEXT2TEXT, "needs a text encoder"),
-        (TEXT2TEXT, FEATURES, "needs a model that generates"),
+        (TEXT2TEXT, FEATURES, "needs an encoder-decoder"),
+        ("text-generation", FEATURES, "needs a model that generates"),
         (TEXT2TEXT, "text-generation", "needs an encoder-decoder"),
     ],
 )

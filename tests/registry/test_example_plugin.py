@@ -18,6 +18,7 @@ from tests.encoder_checkpoints import save_bert
 from tests.generation.helpers import reference_logits, reference_tokens
 from tests.isolation import run_python
 from tests.torch_checkpoints import save
+from tests.verification.damage import damage
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "modelyard-example"
@@ -83,6 +84,29 @@ def test_the_task_from_its_config_and_the_command_line(installed, bert):
     assert len(result["keywords"]) == 3
     listing = cli({**installed, "COLUMNS": "200"}, "list")
     assert all(name in listing for name in ("keyword-extraction", "keyword-candidates", "gpt_bigcode"))
+
+
+def test_verify_runs_the_tasks_own_check_which_can_fail(installed, bert, tmp_path):
+    assert re.search(r"^ok +keyword scores", cli(installed, "verify", "keywords", "--model", bert), re.M)
+    cli(installed, "export", "keywords", tmp_path, "--model", bert)
+    damage(tmp_path / "encoder.onnx", -1)
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        cli(installed, "verify", tmp_path, "--reference", bert)
+
+
+def test_the_server_takes_its_input_as_text(installed, bert):
+    code = """
+        import sys
+        from modelyard import build_pipeline
+        from tests.server.harness import serving
+
+        pipe = build_pipeline("keywords", sys.argv[1])
+        with serving(pipe) as server:
+            for text in (sys.argv[2], "/usr/share/words is a list of words"):
+                assert server.post("pipelines/keywords", input=text).json() == pipe(text)
+                assert pipe(text)["keywords"]
+    """
+    run_python(code, bert, TEXT, env=installed)
 
 
 def test_the_architecture_gives_transformers_tokens_on_a_graph(installed, tmp_path):

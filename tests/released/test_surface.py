@@ -17,7 +17,12 @@ RECORDINGS = {
 FIRST = RECORDINGS["54dbdfd"]
 
 # Plumbing that no released page names.
-REMOVED = {"member modelyard.Model.stands_in", "models ranks/rank-folder"}
+REMOVED = {
+    "member modelyard.Model.stands_in",
+    *(f"member modelyard.models.pytorch.Transformers{kind}.tasks" for kind in ("Causal", "Encoder", "Seq2Seq")),
+    "models ranks/rank-folder",
+    "member modelyard.pipelines.DistributedPipeline.model_task",
+}
 
 
 @pytest.mark.parametrize("release", sorted(RECORDINGS))

@@ -1,13 +1,14 @@
 """keyword-extraction: the phrases whose meaning is nearest to that of the whole text."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from modelyard import Tasks
-from modelyard.pipelines import Options, Pipeline
-from modelyard.registry import PIPELINES
+from modelyard import Inputs, Tasks
+from modelyard.pipelines import Check, Options, Pipeline, Reference
+from modelyard.registry import register_task
 from modelyard_example.candidates import Candidates, Document
 
 
@@ -16,14 +17,19 @@ class KeywordOptions(Options):
     diversity: float = Field(0.3, ge=0, le=1)
 
 
-@PIPELINES.register_module("keyword-extraction", module_name="keyword-extraction")
+@register_task(
+    "keyword-extraction",
+    aliases=("keywords",),
+    default_model="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    input=Inputs.TEXT,
+    result_keys=("keywords",),
+)
 class KeywordExtraction(Pipeline):
     Options = KeywordOptions
     model_task = Tasks.sentence_embedding
     default_preprocessor = Candidates
 
-    def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        super().__init__(model, preprocessor, device, **options)
+    def set_up(self) -> None:
         self.embed = self.inner_pipeline(Tasks.sentence_embedding, normalize_embeddings=True, truncation=True)
 
     def forward(self, inputs: Document) -> dict[str, Any]:
@@ -42,3 +48,13 @@ class KeywordExtraction(Pipeline):
             overlap = np.maximum(overlap, vectors @ vectors[best])
             overlap[best] = np.nan  # taken
         return {"keywords": keywords, "truncated": outputs["truncated"]}
+
+    def reference_checks(self, reference: Reference) -> Iterator[Check]:
+        """A keyword's score is its cosine with the text, as sentence-transformers computes it."""
+        text = reference.texts[0]
+        found = self(text)["keywords"]
+        whole, *phrases = reference.sentence_vectors(
+            [text, *(each["keyword"] for each in found)], normalize_embeddings=True
+        )
+        scores = np.array([each["score"] for each in found])
+        yield reference.compare("keyword scores", lambda: [scores], [np.stack(phrases) @ whole])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from modelyard.errors import warn
 from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
 from modelyard.pipelines.tasks.speech.segments import Segment, Span, add_words, segment_of, spans_of
 from modelyard.preprocessors.audio.log_mel import RATE, LogMel
@@ -102,13 +103,15 @@ class Listener:
 
 
 class Context:
-    """What the model takes for said before a window: the user's prompt, then the latest text, in half of the positions."""
+    """The text before a window, in half of the model's positions: the user's prompt, then the latest words."""
 
     def __init__(self, writer: Writer) -> None:
         self.room: int = writer.model.max_positions // 2 - 1
         text = (writer.options.initial_prompt or "").strip()
         self.prompt = writer.controls.text_of(writer.tokenizer.encode_literally(f" {text}")) if text else []
         self._carried: list[int] = []
+        if len(self.prompt) > self.room:
+            warn(f"initial_prompt has {len(self.prompt):,} tokens, and only the last {self.room} fit.")
 
     @property
     def tokens(self) -> list[int]:

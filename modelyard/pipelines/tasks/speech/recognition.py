@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from modelyard.errors import ModelError, warn
+from modelyard.errors import ModelError
 from modelyard.models.architectures.whisper import Whisper
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.batching import progress
@@ -16,7 +16,7 @@ from modelyard.pipelines.checks import Check
 from modelyard.pipelines.reference import Reference
 from modelyard.pipelines.tasks.speech.attempts import Writer
 from modelyard.pipelines.tasks.speech.controls import Controls
-from modelyard.pipelines.tasks.speech.listener import Context, Listener
+from modelyard.pipelines.tasks.speech.listener import Listener
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.transcript import Transcript
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
@@ -91,15 +91,9 @@ class SpeechRecognitionPipeline(Pipeline):
 
     def _check_options(self, options: Any) -> None:
         self.controls.check(options.language, translate=options.translate)
-        context = Context(self._writer(options))
-        if len(context.prompt) > context.room:
-            warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
-
-    def _writer(self, options: SpeechOptions) -> Writer:
-        return Writer(self.model, self.tokenizer, self.controls, options)
 
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
-        listener = Listener(self._writer(options), self.audio.log_mel)
+        listener = Listener(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)
         size = self.audio.log_mel.chunk_length * RATE
         return Transcript(recording, listener, self.model.engine, size, options)
 
