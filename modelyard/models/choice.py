@@ -55,14 +55,26 @@ def choose_model(source: Source, task: str | None) -> Any:
 
 
 def choose_task(source: Source, base: type = object) -> str | None:
-    """The task that the folder names, else the foremost for which its type is registered as a subclass of `base`."""
+    """The task that the folder names, else the one that its head is for, else the foremost that its type serves.
+
+    Only the tasks count whose class for it extends `base`.
+    """
     kind, named = source.model_type(None), task_named(source.folder_config.task).name
     tasks = [task for task, classes in MODELS.modules.items() if kind in classes and issubclass(classes[kind], base)]
     if source.has_only_onnx and not source.asked.type and not source.folder_config.model.get("type"):
         tasks = [task for task in tasks if MODELS.get(ONNX_TYPE, task) or not _builds_graphs(MODELS.get(kind, task))]
         if named or not tasks:
             return named or _task_of_graph(source)
-    return named if named in tasks or not tasks else max(tasks, key=lambda task: task_named(task).priority)
+    if named and (named in tasks or not tasks):
+        return named
+    runnable = [task for task in MODELS.modules if (cls := MODELS.get(TORCH_TYPE, task)) and issubclass(cls, base)]
+    made_for = [task for task in (*tasks, *runnable) if recognises(task, source)]
+    return max(made_for or tasks, key=lambda task: task_named(task).priority, default=None)
+
+
+def recognises(task: str, source: Source) -> bool:
+    test = task_named(task).recognises
+    return test is not None and test(source.checkpoint_config, source.repository.files)
 
 
 def runs_onnx(source: Source, task: str | None) -> bool:

@@ -28,6 +28,13 @@ class Checkpoint(Model):
     checkpoint_config: dict[str, Any]
     precision: str
 
+    @property
+    def labels(self) -> list[str]:
+        """The names of a classifier's logits, in order."""
+        config = self.checkpoint_config
+        named = config.get("id2label") or {place: f"LABEL_{place}" for place in range(config.get("num_labels", 2))}
+        return [str(named[key]) for key in sorted(named, key=int)]
+
     @classmethod
     def side_files(cls, repository: Repository) -> list[str]:
         """What goes with the weights, or with the graphs in an export."""
@@ -69,6 +76,34 @@ class TextEncoder(Encoder):
     def forward(self, rows: Sequence[Sequence[int]]) -> list[Array]:
         """For each list of token ids, its first output: as a rule the last hidden states, [tokens, hidden]."""
         return [outputs[self.output_names[0]] for outputs in self.run_batch([{"input_ids": row} for row in rows])]
+
+
+class SequenceClassifier(TextEncoder):
+    """Gives a text, or a pair, one logit for each label."""
+
+    description = "a text classifier"
+    output_names = ("logits",)
+
+
+class TokenClassifier(TextEncoder):
+    """Gives each token one logit for each label."""
+
+    description = "a token classifier"
+    output_names = ("logits",)
+
+
+class SpanFinder(TextEncoder):
+    """Gives each token two logits: that an answer starts there, and that it ends there."""
+
+    description = "a question-answering model"
+    output_names = ("logits",)
+
+
+class MaskFiller(TextEncoder):
+    """Gives each token that the input `wanted` marks one logit for each token of the vocabulary."""
+
+    description = "a masked language model"
+    output_names = ("logits",)
 
 
 class Generator(Checkpoint):

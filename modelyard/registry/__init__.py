@@ -2,6 +2,16 @@
 
 from modelyard.registry.arguments import known_keys
 from modelyard.registry.registry import MODELS, PIPELINES, PREPROCESSORS, Entry, Registry, build_from_cfg
-from modelyard.registry.tasks import register_task
+from modelyard.registry.tasks import has_head, register_task
 
-__all__ = ["MODELS", "PIPELINES", "PREPROCESSORS", "Entry", "Registry", "build_from_cfg", "known_keys", "register_task"]
+__all__ = [
+    "MODELS",
+    "PIPELINES",
+    "PREPROCESSORS",
+    "Entry",
+    "Registry",
+    "build_from_cfg",
+    "has_head",
+    "known_keys",
+    "register_task",
+]

@@ -1,6 +1,6 @@
 """What each task declares about itself. The command line, the server, Ray and `verify` read it here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +9,8 @@ from modelyard.registry.registry import PIPELINES, PREPROCESSORS
 from modelyard.tasks import InputKind, Inputs
 
 _Class = TypeVar("_Class", bound=Callable[..., Any])
+
+Recogniser = Callable[[Mapping[str, Any], Collection[str]], bool]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Task:
     result_keys: Sequence[str] = ()
     routes: Sequence[str] = ()
     priority: int = 0
+    recognises: Recogniser | None = None
 
 
 DECLARED: dict[str, Task] = {}
@@ -36,6 +39,7 @@ def register_task(
     result_keys: Sequence[str] = (),
     routes: Sequence[str] = (),
     priority: int = 0,
+    recognises: Recogniser | None = None,
 ) -> Callable[[_Class], _Class]:
     """Declare a task, and register the decorated class as its pipeline, and that one's default preprocessor.
 
@@ -46,6 +50,8 @@ def register_task(
         result_keys: The keys that every result has, whichever pipeline gives it.
         routes: The server's routes whose inputs, options and results it has, such as "embeddings".
         priority: When no task is named and a checkpoint serves several, the highest is chosen.
+        recognises: From a checkpoint's `config.json` and file names, whether it was made for this task. When no task
+            is named, one that recognises the checkpoint comes before all others.
     """
 
     def register(cls: _Class) -> _Class:
@@ -54,11 +60,16 @@ def register_task(
             raise RegistryError(f"{taken[0]!r} already names the task {DECLARED[taken[0]].name}. Choose another name.")
         if preprocessor := getattr(cls, "default_preprocessor", None):
             PREPROCESSORS.register_module(input.field, name, preprocessor)
-        task = Task(name, cls, aliases, default_model, input, result_keys, routes, priority)
+        task = Task(name, cls, aliases, default_model, input, result_keys, routes, priority, recognises)
         DECLARED.update(dict.fromkeys((name, *aliases), task))
         return cls
 
     return register
+
+
+def has_head(*suffixes: str) -> Recogniser:
+    """Recognises the checkpoints that a class such as `BertForMaskedLM` saved, by the end of its name."""
+    return lambda config, _: any(str(name).endswith(suffixes) for name in config.get("architectures") or ())
 
 
 def task_named(name: str | None) -> Task:
