@@ -90,6 +90,18 @@ class EncoderBatch(Batch):
         self.key_count = self.column_count
         self.inputs = {name: self._pack_scalars(graph.input(name, dtype, ["batch", "length"])) for name in further}
 
+    def positions_after(self, pad_id: int) -> Value:
+        graph, ids = self.graph, self._input_ids.cast(np.int64)
+        counted = graph.op("Not", graph.op("Equal", ids, graph.ints(pad_id), dtype=bool)).cast(np.int64)
+        return self._pack_scalars(graph.op("CumSum", counted, graph.ints(1)) * counted + pad_id)
+
+    def marked(self, name: str) -> Value:
+        """Where the tokens lie among the packed ones, for which that input is not 0."""
+        return self._indices(self.inputs[name].cast(bool))
+
+    def zero_padded(self, x: Value) -> Value:
+        return self.pad(x) * self.graph.op("Unsqueeze", self.real.cast(x.dtype), self.graph.ints([2]))
+
     @functools.cached_property
     def first_tokens(self) -> Value:
         """Where each row's first token lies among the packed ones."""
@@ -98,8 +110,7 @@ class EncoderBatch(Batch):
 
     def output(self, name: str, x: Value) -> None:
         """Give out a value as [rows, columns, width], with zeros for padding."""
-        mask = self.graph.op("Unsqueeze", self.real.cast(x.dtype), self.graph.ints([2]))
-        self.graph.output(name, self.pad(x) * mask, ["batch", "length", x.width or "width"])
+        self.graph.output(name, self.zero_padded(x), ["batch", "length", x.width or "width"])
 
 
 class FrameBatch(Batch):

@@ -12,6 +12,7 @@ from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
 from modelyard.graphs.heads import Heads, Scoring
 from modelyard.graphs.native.operators import NativeOperators
+from modelyard.graphs.native.pruning import keep_rows
 from modelyard.graphs.portable.operators import PortableOperators
 from modelyard.graphs.precision import Role, Target
 from modelyard.graphs.rotary import Rotary
@@ -90,10 +91,41 @@ class Builder:
         """Each token's number in a further input of an encoder, such as `token_type_ids`. None if it is not taken."""
         return self._batch.inputs.get(name) if isinstance(self._batch, EncoderBatch) else None
 
-    def first(self, x: Value) -> Value:
-        """Each text's first token: [texts, width]."""
-        assert isinstance(self._batch, EncoderBatch), "only an encoder pools its tokens"
-        return self.op("Gather", x, self._batch.first_tokens)
+    def positions_after(self, pad_id: int) -> Value:
+        """Positions as RoBERTa counts them: from `pad_id` + 1, and `pad_id` itself for that token."""
+        return self._encoder.positions_after(pad_id)
+
+    def first(self, x: Value, *, alone: bool = False) -> Value:
+        """Each text's first token: [texts, width]. With `alone`, nothing else may read `x`, which saves work."""
+        batch = self._encoder
+        return keep_rows(x, lambda: batch.first_tokens) if alone else self.op("Gather", x, batch.first_tokens)
+
+    def marked(self, x: Value, name: str) -> Value:
+        """The tokens for which the input `name` is not 0. Nothing else may read `x`."""
+        return keep_rows(x, lambda: self._encoder.marked(name))
+
+    def mean(self, x: Value) -> Value:
+        """The mean of each text's tokens: [texts, width]."""
+        axis, batch = self._graph.ints([1]), self._encoder
+        total = self.op("ReduceSum", batch.zero_padded(x.cast(np.float32)), axis, keepdims=0)
+        return self.op("Div", total, self._graph.op("ReduceSum", batch.real.cast(np.float32), axis))
+
+    def padded(self, x: Value) -> Value:
+        """For operators that need whole texts: [texts, length, width], with zeros for padding. `packed` undoes it."""
+        return self._encoder.zero_padded(x)
+
+    def packed(self, x: Value) -> Value:
+        return self._encoder.pack(x)
+
+    @property
+    def distances(self) -> Value:
+        """From each place in a padded text to each other: [1, length, length]."""
+        return self._encoder.distances
+
+    @property
+    def _encoder(self) -> EncoderBatch:
+        assert isinstance(self._batch, EncoderBatch), "only a text encoder has this"
+        return self._batch
 
     def embed(self, ids: Value, name: str, *, rows: int | None = None) -> Value:
         """Look `ids` up in `name.weight`, which must have at least `rows` rows."""
@@ -122,8 +154,8 @@ class Builder:
             shift = np.sqrt(np.abs(gain.astype(np.float32))).clip(min=0.01)  # the weights take half of the range
         return g._product(wanted, [self._read_linear(name, self.has(f"{name}.bias"))], shift)
 
-    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
-        return self._norm(x, name, epsilon, ["weight", "bias"])
+    def layer_norm(self, x: Value, name: str, epsilon: float, *, bias: bool = True) -> Value:
+        return self._norm(x, name, epsilon, ["weight", "bias" if bias else None])
 
     def rms_norm(self, x: Value, name: str, epsilon: float, *, head_size: int | None = None) -> Value:
         """With `head_size`, each head is normalised by itself."""
@@ -198,9 +230,11 @@ class Builder:
             bias = np.concatenate([each.astype(np.float32) for each in biases])
         return self._operators.product(x.cast(self._target.dtype(self._role)), weight, bias, name, self._role, shift)
 
-    def _norm(self, x: Value, name: str, epsilon: float, parameters: list[str]) -> Value:
+    def _norm(self, x: Value, name: str, epsilon: float, parameters: list[str | None]) -> Value:
         old = {"weight": "gamma", "bias": "beta"} if self.has(f"{name}.gamma") else {}  # names from TensorFlow
-        arrays = [self.weight(f"{name}.{old.get(parameter, parameter)}") for parameter in parameters]
+        arrays = [
+            self.weight(f"{name}.{old.get(each, each)}") if each else np.zeros(x.width or 0) for each in parameters
+        ]
         if arrays[0].shape != (x.width,):
             raise self._mismatch(name, arrays[0], f"{x.width} features")
         return self._operators.norm(x, arrays, self._name(name), epsilon)

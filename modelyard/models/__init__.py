@@ -8,22 +8,39 @@ from modelyard.models.base import Model
 from modelyard.models.causal import CausalModel
 from modelyard.models.encoder import EncoderModel
 from modelyard.models.encoder_decoder import EncoderDecoderModel
-from modelyard.models.protocols import Encoder, Generator, Seq2Seq, TextEncoder
+from modelyard.models.heads import Backbone, Head, register_encoder
+from modelyard.models.protocols import (
+    Encoder,
+    Generator,
+    MaskFiller,
+    Seq2Seq,
+    SequenceClassifier,
+    SpanFinder,
+    TextEncoder,
+    TokenClassifier,
+)
 
 if TYPE_CHECKING:
     from modelyard.models.backends.pytorch.module import TorchModel as TorchModel
 
 __all__ = [
+    "Backbone",
     "CausalModel",
     "Encoder",
     "EncoderDecoderModel",
     "EncoderModel",
     "Generator",
     "GraphModel",
+    "Head",
+    "MaskFiller",
     "Model",
     "Seq2Seq",
+    "SequenceClassifier",
     "Settings",
+    "SpanFinder",
     "TextEncoder",
+    "TokenClassifier",
+    "register_encoder",
 ]
 
 

@@ -1,9 +1,10 @@
 """Which task a model is for, and which class and backend run it. Classes are found by their registered names."""
 
+import re
 from typing import Any
 
 from modelyard.config.folder import FILE_NAME
-from modelyard.errors import ModelError, blaming
+from modelyard.errors import ModelError, blaming, warn
 from modelyard.hub.onnx_files import read_outline
 from modelyard.models.source import CONFIG_NAME, Source, find_graph, folder_world_size
 from modelyard.registry import MODELS
@@ -18,6 +19,8 @@ TORCH_TYPE = "transformers"
 
 TASK_KEY = "modelyard.task"
 """In an ONNX file's metadata, it names the file's task."""
+
+_TRAINED_HEADS = re.compile(r"For(?:\w+Classification|QuestionAnswering|MultipleChoice)\b")
 
 
 def choose_model(source: Source, task: str | None) -> Any:
@@ -70,6 +73,19 @@ def choose_task(source: Source, base: type = object) -> str | None:
     runnable = [task for task in MODELS.modules if (cls := MODELS.get(TORCH_TYPE, task)) and issubclass(cls, base)]
     made_for = [task for task in (*tasks, *runnable) if recognises(task, source)]
     return max(made_for or tasks, key=lambda task: task_named(task).priority, default=None)
+
+
+def check_head(source: Source, cls: Any) -> None:
+    """A checkpoint's trained head is never swapped for another, and never dropped in silence."""
+    saved_by = " ".join(map(str, source.checkpoint_config.get("architectures") or ()))
+    head, trained = getattr(cls, "head", None), _TRAINED_HEADS.findall(saved_by)
+    if head is None or not trained or head in trained:
+        return
+    tasks = " or ".join(task for task in MODELS.modules if recognises(task, source))
+    found = f"{source.repository.source} is a {saved_by}" + (f", whose task is {tasks}." if tasks else ".")
+    if head:
+        raise ModelError(f"{found} It is not {cls.description}.")
+    warn(f"{found} This task leaves its head out, so its results are not those that it was trained to give.")
 
 
 def recognises(task: str, source: Source) -> bool:

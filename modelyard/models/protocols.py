@@ -17,6 +17,7 @@ from modelyard.models.sentence_head import sentence_files
 from modelyard.models.source import CONFIG_NAME
 
 GENERATION_CONFIG_NAME = "generation_config.json"
+WANTED = "wanted"  # the input that marks the tokens to predict. Without it, all are
 
 Row = Mapping[str, Any]
 """One text or image: each of the encoder's inputs, by name, with no batch axis."""
@@ -27,6 +28,9 @@ class Checkpoint(Model):
 
     checkpoint_config: dict[str, Any]
     precision: str
+
+    head: ClassVar[str | None] = None
+    """The end of the name of transformers' class with the same head. It is empty for a class that runs none."""
 
     @property
     def labels(self) -> list[str]:
@@ -57,8 +61,9 @@ class TextEncoder(Encoder):
     """Each of its inputs has a number for each token."""
 
     description = "a text encoder"
-    input_names = ("input_ids",)
+    input_names: ClassVar[tuple[str, ...]] = ("input_ids",)
     output_names = ("hidden_states",)
+    head = ""
 
     @property
     def max_input_tokens(self) -> int:
@@ -82,6 +87,7 @@ class SequenceClassifier(TextEncoder):
     """Gives a text, or a pair, one logit for each label."""
 
     description = "a text classifier"
+    head = "ForSequenceClassification"
     output_names = ("logits",)
 
 
@@ -89,6 +95,7 @@ class TokenClassifier(TextEncoder):
     """Gives each token one logit for each label."""
 
     description = "a token classifier"
+    head = "ForTokenClassification"
     output_names = ("logits",)
 
 
@@ -96,6 +103,7 @@ class SpanFinder(TextEncoder):
     """Gives each token two logits: that an answer starts there, and that it ends there."""
 
     description = "a question-answering model"
+    head = "ForQuestionAnswering"
     output_names = ("logits",)
 
 
@@ -103,6 +111,7 @@ class MaskFiller(TextEncoder):
     """Gives each token that the input `wanted` marks one logit for each token of the vocabulary."""
 
     description = "a masked language model"
+    head = "ForMaskedLM"
     output_names = ("logits",)
 
 

@@ -10,7 +10,7 @@ from modelyard.pipelines import calls
 from modelyard.pipelines.base import Pipeline
 from modelyard.registry import PIPELINES
 from modelyard.registry.arguments import from_folder, named_parameters
-from modelyard.registry.tasks import task_named
+from modelyard.registry.tasks import DECLARED, task_named
 
 
 class Level(NamedTuple):
@@ -31,7 +31,10 @@ class Choice(NamedTuple):
 def known_task(task: object) -> str:
     name = task_named(task).name if isinstance(task, str) else None
     if name is None or name not in PIPELINES.modules:
-        raise RegistryError(f"unknown task {task!r}. {suggest(task, PIPELINES.modules)}")
+        words = str(task).lower().replace("_", "-")
+        meant = {repr(each.name): None for each in DECLARED.values() if any(word in words for word in each.keywords)}
+        hint = f"Did you mean {' or '.join(meant)}?" if meant else suggest(task, [*PIPELINES.modules, *DECLARED])
+        raise RegistryError(f"unknown task {task!r}. {hint}")
     return name
 
 

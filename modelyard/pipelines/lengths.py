@@ -6,7 +6,8 @@ from pydantic import PositiveInt
 
 from modelyard.config import Options
 from modelyard.errors import ConfigError, InputError
-from modelyard.preprocessors import Tokenizer
+from modelyard.preprocessors import Encoding, Tokenizer
+from modelyard.preprocessors.text.encoding import Cut
 
 _TRAINED_LENGTH = 512  # of T5, for a checkpoint that states none
 
@@ -46,18 +47,31 @@ class InputFitter:
     def __call__(self, tokens: list[int], options: InputLengthOptions) -> tuple[list[int], bool]:
         """The tokens to run, and whether some were cut. The special tokens at both ends always stay."""
         check_vocabulary(tokens, self._vocabulary_size)
-        before, after = self._tokenizer.frame
-        least, limit = len(before) + len(after) + 1, options.max_input_tokens or self._usual
-        if not least <= limit <= self._ceiling:
-            raise ConfigError(f"max_input_tokens is {limit:,}, and this model takes {least} to {self._ceiling:,}.")
+        (before, after), limit = self._tokenizer.frame, self.limit(options.max_input_tokens)
         if len(tokens) <= limit:
             return tokens, False
-        if not (self._cuts if options.truncation is None else options.truncation):
-            more = f", or raise max_input_tokens (up to {self._ceiling:,})" if limit < self._ceiling else ""
-            raise InputError(
-                f"The text has {len(tokens):,} tokens, and the limit is {limit:,}. "
-                f"Pass truncation=True to cut it{more}."
-            )
+        self._check_may_cut(len(tokens), limit, options)
         if self._tokenizer.config.get("truncation_side") == "left":
             return before + tokens[len(before) - limit :], True
         return tokens[: limit - len(after)] + after, True
+
+    def encoding(self, *texts: Encoding, options: InputLengthOptions, cut: Cut = "longest") -> Encoding:
+        """One text or a pair, as `Tokenizer.split` gave them."""
+        limit = self.limit(options.max_input_tokens)
+        fitted = self._tokenizer.encoding(*texts, max_tokens=limit, cut=cut)
+        if fitted.truncated:
+            self._check_may_cut(sum(map(len, texts)) + fitted.sequence_ids.count(None), limit, options)
+        return fitted
+
+    def limit(self, asked: int | None, name: str = "max_input_tokens") -> int:
+        least, limit = sum(map(len, self._tokenizer.frame)) + 1, asked or self._usual
+        if not least <= limit <= self._ceiling:
+            raise ConfigError(f"{name} is {limit:,}, and this model takes {least} to {self._ceiling:,}.")
+        return limit
+
+    def _check_may_cut(self, count: int, limit: int, options: InputLengthOptions) -> None:
+        if not (self._cuts if options.truncation is None else options.truncation):
+            more = f", or raise max_input_tokens (up to {self._ceiling:,})" if limit < self._ceiling else ""
+            raise InputError(
+                f"The text has {count:,} tokens, and the limit is {limit:,}. Pass truncation=True to cut it{more}."
+            )

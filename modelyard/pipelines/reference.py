@@ -62,6 +62,12 @@ class Reference:
         with self.running():
             return self.transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
+    def pipeline(self, task: str, auto_class: str, inputs: Any, **options: Any) -> Any:
+        """What transformers' own pipeline for a task gives."""
+        model = self.load(auto_class)
+        with self.running():
+            return self.transformers.pipeline(task, model, tokenizer=self.tokenizer, device="cpu")(inputs, **options)
+
     def sentence_vectors(self, texts: Sequence[str], **options: Any) -> list[Array]:
         """What `SentenceTransformer.encode` gives."""
         library = require("sentence_transformers", extra="torch", purpose="Verifying sentence vectors")

@@ -34,8 +34,12 @@ def scores_of(logits: Array, function: Function) -> Array:
     return scores
 
 
+def check_labels(labels: Sequence[str], logits: Array) -> None:
+    if len(labels) != logits.shape[-1]:
+        raise ModelError(f"config.json names {len(labels)} labels, and the model's head has {logits.shape[-1]}.")
+
+
 def best_first(labels: Sequence[str], scores: Array, top_k: int | None = None) -> Labelled:
-    if len(labels) != len(scores):
-        raise ModelError(f"config.json names {len(labels)} labels, and the model's head has {len(scores)}.")
+    check_labels(labels, scores)
     order = np.argsort(-scores, kind="stable")[:top_k]
     return {"labels": [labels[place] for place in order], "scores": scores[order].tolist()}

@@ -24,6 +24,7 @@ class Task:
     routes: Sequence[str] = ()
     priority: int = 0
     recognises: Recogniser | None = None
+    keywords: Sequence[str] = ()
 
 
 DECLARED: dict[str, Task] = {}
@@ -40,6 +41,7 @@ def register_task(
     routes: Sequence[str] = (),
     priority: int = 0,
     recognises: Recogniser | None = None,
+    keywords: Sequence[str] = (),
 ) -> Callable[[_Class], _Class]:
     """Declare a task, and register the decorated class as its pipeline, and that one's default preprocessor.
 
@@ -52,6 +54,7 @@ def register_task(
         priority: When no task is named and a checkpoint serves several, the highest is chosen.
         recognises: From a checkpoint's `config.json` and file names, whether it was made for this task. When no task
             is named, one that recognises the checkpoint comes before all others.
+        keywords: What users may guess its name to be. The error for an unknown task that holds one points here.
     """
 
     def register(cls: _Class) -> _Class:
@@ -60,7 +63,7 @@ def register_task(
             raise RegistryError(f"{taken[0]!r} already names the task {DECLARED[taken[0]].name}. Choose another name.")
         if preprocessor := getattr(cls, "default_preprocessor", None):
             PREPROCESSORS.register_module(input.field, name, preprocessor)
-        task = Task(name, cls, aliases, default_model, input, result_keys, routes, priority, recognises)
+        task = Task(name, cls, aliases, default_model, input, result_keys, routes, priority, recognises, keywords)
         DECLARED.update(dict.fromkeys((name, *aliases), task))
         return cls
 

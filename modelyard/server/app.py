@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from modelyard import __version__
 from modelyard.pipelines import Pipeline
-from modelyard.server import audio, chat, completions, embeddings, models, pipelines
+from modelyard.server import audio, chat, completions, embeddings, models, pipelines, rerank
 from modelyard.server.access import Access
 from modelyard.server.errors import explain
 from modelyard.server.gate import Gate
@@ -35,7 +35,7 @@ def create_app(pipes: Iterable[Pipeline], *, limits: Limits | None = None, allow
 
     # The gate checks the key. This only tells the OpenAPI page about it.
     keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
-    for routes in (models, chat, completions, embeddings, audio, pipelines):
+    for routes in (models, chat, completions, embeddings, audio, rerank, pipelines):
         app.include_router(routes.router, dependencies=keyed)
 
     @app.get("/health", tags=["Operations"])

@@ -62,9 +62,9 @@ Texts = Annotated[
 """One text, or a list of them."""
 
 
-def new_router(tag: str) -> APIRouter:
+def new_router(tag: str, prefix: str = "/v1") -> APIRouter:
     failure = {"model": ErrorBody, "description": "An error, in OpenAI's shape"}
-    return APIRouter(prefix="/v1", tags=[tag], route_class=_Route, responses={"4XX": failure, 500: failure})
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_Route, responses={"4XX": failure, 500: failure})
 
 
 def parse(body: bytes) -> Any:

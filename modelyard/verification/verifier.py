@@ -10,10 +10,11 @@ from modelyard.config import FolderConfig
 from modelyard.errors import ConfigError
 from modelyard.hub import open_repository
 from modelyard.models import Encoder, Generator, Model, Seq2Seq, TextEncoder
-from modelyard.models.backends.pytorch.auto_models import TransformersEncoder
+from modelyard.models.backends.pytorch.auto_models import TransformersEncoder, torch_twin
+from modelyard.models.backends.pytorch.placement import import_torch
 from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.reference import logits_of
-from modelyard.preprocessors import Preprocessor, TextPreprocessor
+from modelyard.preprocessors import Preprocessor, TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
 from modelyard.registry.tasks import task_named
 from modelyard.tasks import Inputs
@@ -74,6 +75,9 @@ def verify(
 def _model_checks(model: Any, text: Any, theirs: Reference) -> Iterator[Check]:
     real, tokenizer = [text.encode(each) for each in theirs.texts], theirs.tokenizer
     yield Check("token ids", real == tokenizer(list(theirs.texts))["input_ids"])
+    if isinstance(model, TextEncoder) and model.head:
+        yield from _head_checks(model, text.tokenizer, theirs)
+        return
     if isinstance(model, TextEncoder):
         encoder = theirs.load(TransformersEncoder.auto_class(model.checkpoint_config) or "AutoModel")
         encoder = encoder.get_encoder() if encoder.config.is_encoder_decoder else encoder
@@ -92,6 +96,19 @@ def _model_checks(model: Any, text: Any, theirs: Reference) -> Iterator[Check]:
         else:
             expected = theirs.per_token(theirs.load("AutoModelForCausalLM"), "logits", rows)
         yield theirs.compare(name, partial(logits_of, model, name, rows, sources), expected, logits=True)
+
+
+def _head_checks(model: TextEncoder, tokenizer: Tokenizer, theirs: Reference) -> Iterator[Check]:
+    """A head may look for the special tokens, so each row has those that belong around a text, and no others."""
+    twin, (before, after) = torch_twin(model), tokenizer.frame
+    headed = theirs.load(twin.auto_class(model.checkpoint_config) or "")
+    real, special = [tokenizer.split(text).ids for text in theirs.texts], set(tokenizer.special_ids.values())
+    room = model.max_input_tokens - len(before + after)
+    for name, batch in theirs.token_batches(real, model.vocabulary_size, room).items():
+        rows = [[*before, *(token for token in row if token not in special), *after] for row in batch]
+        with theirs.running():
+            expected = [twin.read(headed(import_torch().tensor([row])))[0].numpy() for row in rows]
+        yield theirs.compare(name, partial(model, rows), expected)
 
 
 def _source_folder(model: Model, steps: Sequence[Any], named: str | os.PathLike[str] | None) -> Path:

@@ -55,6 +55,8 @@ class SentenceEmbeddingOptions(InputLengthOptions):
     result_keys=(OutputKeys.TEXT_EMBEDDING,),
     routes=("embeddings",),
     priority=2,
+    recognises=lambda config, files: "modules.json" in files and "1_Pooling/config.json" in files,
+    keywords=("embed", "similarity", "vector", "retriev"),
 )
 class SentenceEmbeddingPipeline(EncodingPipeline):
     Options = SentenceEmbeddingOptions

@@ -29,6 +29,7 @@ class TextGenerationOptions(GenerationOptions):
     result_keys=GENERATED_KEYS,
     routes=("chat", "completions"),
     priority=3,
+    keywords=("chat", "conversation", "llm", "complet", "causal"),
 )
 class TextGenerationPipeline(GeneratingPipeline):
     Options = TextGenerationOptions

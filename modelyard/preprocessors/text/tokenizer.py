@@ -2,12 +2,14 @@
 
 import functools
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from modelyard.errors import InputError
 from modelyard.files import read_settings
+from modelyard.preprocessors.text.encoding import Cut, Encoding, Template
 from modelyard.preprocessors.text.tokenizer_files import load_backend
 
 MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest contexts hold
@@ -42,6 +44,58 @@ class Tokenizer:
         """The text of these tokens, without the special ones."""
         text: str = self._backend.decode(ids, skip_special_tokens=True)
         return text
+
+    def split(self, text: str) -> Encoding:
+        """A text's own tokens, with no special ones around them. Pass it on to use a text in many pairs."""
+        check_text(text, MAX_CHARACTERS)
+        return Encoding.of(self._backend.encode_batch([text], add_special_tokens=False)[0])
+
+    def encoding(
+        self,
+        text: str | Encoding,
+        pair: str | Encoding | None = None,
+        *,
+        max_tokens: int | None = None,
+        cut: Cut = "longest",
+    ) -> Encoding:
+        """A text or a pair as the model reads it. `cut` says which text is shortened to fit in `max_tokens`."""
+        template, texts = self._template(text, pair)
+        return template.cut(
+            texts, max_tokens or sys.maxsize, cut, keep_end=self.config.get("truncation_side") == "left"
+        )
+
+    def windows(
+        self, text: str | Encoding, pair: str | Encoding | None = None, *, max_tokens: int, overlap: int
+    ) -> list[Encoding]:
+        """Encodings that cover the last text between them. Each repeats `overlap` tokens of the one before."""
+        template, texts = self._template(text, pair)
+        return template.windows(texts, max_tokens, overlap)
+
+    def spell(self, id: int) -> str:
+        """The text of one token, even of a special one."""
+        text: str = self._backend.decode([id], skip_special_tokens=False)
+        return text
+
+    def piece(self, id: int) -> str:
+        """A token as the vocabulary lists it, such as `##ing`."""
+        return str(self._backend.id_to_token(id))
+
+    def id_of_piece(self, piece: str) -> int | None:
+        id: int | None = self._backend.token_to_id(piece)
+        return id
+
+    @property
+    def subword_prefix(self) -> str:
+        """What marks a piece that continues a word, if anything does."""
+        return getattr(self._backend.model, "continuing_subword_prefix", None) or ""
+
+    def _template(self, *given: str | Encoding | None) -> tuple[Template, list[Encoding]]:
+        texts = [self.split(text) if isinstance(text, str) else text for text in given if text is not None]
+        return self._templates[len(texts) - 1], texts
+
+    @functools.cached_property
+    def _templates(self) -> list[Template]:
+        return [Template(Encoding.of(self._backend.encode(*example))) for example in ("a", "aa")]
 
     def id_of(self, name: str) -> int | None:
         """The id of a named token, such as `bos_token`."""

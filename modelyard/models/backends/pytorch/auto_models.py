@@ -1,7 +1,7 @@
 """Any causal, sequence-to-sequence or encoder architecture that transformers has."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,7 +12,18 @@ from modelyard.models.backends.pytorch.decoder import TorchDecoder
 from modelyard.models.backends.pytorch.library import blamed
 from modelyard.models.backends.pytorch.placement import import_torch
 from modelyard.models.choice import TORCH_TYPE
-from modelyard.models.protocols import Generator, Row, Seq2Seq, TextEncoder, check_finite
+from modelyard.models.protocols import (
+    WANTED,
+    Generator,
+    MaskFiller,
+    Row,
+    Seq2Seq,
+    SequenceClassifier,
+    SpanFinder,
+    TextEncoder,
+    TokenClassifier,
+    check_finite,
+)
 from modelyard.registry import MODELS
 from modelyard.runtime.process import Owner
 from modelyard.tasks import Tasks
@@ -79,7 +90,7 @@ class TransformersEncoder(TextEncoder, TransformersModel):
         if self.module.main_input_name != "input_ids":
             raise ModelError(f"{self.model_dir} holds a {type(self.module).__name__}, which does not read text.")
         self._limits = self.positions("encoder"), len(self.module.get_input_embeddings().weight)
-        if self.module.config.is_encoder_decoder:
+        if self.module.config.is_encoder_decoder and not self.head:
             self._module = self.module.get_encoder()
         self._process = Owner()
 
@@ -110,13 +121,77 @@ class TransformersEncoder(TextEncoder, TransformersModel):
             for start in range(0, len(places), count):
                 run = places[start : start + count]
                 states.update(zip(run, map(np.copy, self._run([rows[place] for place in run])), strict=True))
-        return [{"hidden_states": states[place]} for place in range(len(rows))]
+        return [{self.output_names[0]: states[place]} for place in range(len(rows))]
 
-    def _run(self, rows: Sequence[Row]) -> Array:
+    def _run(self, rows: Sequence[Row]) -> list[Array]:
         torch, module = import_torch(), self.module
+        # A model with one type of token has no row for the second text's.
+        typed = "token_type_ids" in rows[0] and getattr(module.config, "type_vocab_size", 0) > 1
         with blamed(f"{type(module).__name__} failed"), torch.inference_mode():
-            ids = torch.tensor(np.array([row["input_ids"] for row in rows], np.int64), device=self.device)
-            outputs = module(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True)
-            states: Array = outputs.last_hidden_state.float().cpu().numpy()
-        check_finite(states)
-        return states
+            inputs = {
+                name: torch.tensor(np.array([row[name] for row in rows], np.int64), device=self.device)
+                for name in ("input_ids", "token_type_ids")[: 1 + typed]
+            }
+            outputs = module(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), return_dict=True)
+            values: Array = self.read(outputs).float().cpu().numpy()
+        check_finite(values)
+        return [
+            each[np.array(row[WANTED], bool)] if WANTED in row else each for row, each in zip(rows, values, strict=True)
+        ]
+
+    @staticmethod
+    def read(outputs: Any) -> Any:
+        """The tensor that this class gives, among the outputs of transformers' model."""
+        return outputs.last_hidden_state
+
+
+class _Headed(TransformersEncoder):
+    mapping: ClassVar[str]  # in transformers, from configs to the models with this head
+
+    @classmethod
+    def auto_class(cls, config: Mapping[str, Any]) -> str | None:
+        return f"AutoModel{cls.head}" if known_as(config, f"MODEL_FOR_{cls.mapping}_MAPPING") else None
+
+    def needs(self, tensor: str) -> bool:
+        return True
+
+    @staticmethod
+    def read(outputs: Any) -> Any:
+        return outputs.logits
+
+
+@MODELS.register_module(Tasks.text_classification, module_name=TORCH_TYPE)
+@MODELS.register_module(Tasks.text_ranking, module_name=TORCH_TYPE)
+@MODELS.register_module(Tasks.zero_shot_classification, module_name=TORCH_TYPE)
+class TransformersSequenceClassifier(SequenceClassifier, _Headed):
+    kind, mapping = SequenceClassifier.description, "SEQUENCE_CLASSIFICATION"
+
+    def run_batch(self, rows: Sequence[Row]) -> list[dict[str, Array]]:
+        """A decoder finds its last token by the padding token. Without one, it takes a single row."""
+        if self.checkpoint_config.get("pad_token_id") is None and len(rows) > 1:
+            return [self.run_batch([row])[0] for row in rows]
+        return super().run_batch(rows)
+
+
+@MODELS.register_module(Tasks.token_classification, module_name=TORCH_TYPE)
+class TransformersTokenClassifier(TokenClassifier, _Headed):
+    kind, mapping = TokenClassifier.description, "TOKEN_CLASSIFICATION"
+
+
+@MODELS.register_module(Tasks.fill_mask, module_name=TORCH_TYPE)
+class TransformersMaskFiller(MaskFiller, _Headed):
+    kind, mapping = MaskFiller.description, "MASKED_LM"
+
+
+@MODELS.register_module(Tasks.question_answering, module_name=TORCH_TYPE)
+class TransformersSpanFinder(SpanFinder, _Headed):
+    kind, mapping = SpanFinder.description, "QUESTION_ANSWERING"
+
+    @staticmethod
+    def read(outputs: Any) -> Any:
+        return import_torch().stack([outputs.start_logits, outputs.end_logits], dim=-1)
+
+
+def torch_twin(model: TextEncoder) -> type[TransformersEncoder]:
+    """The class of this backend that has the same head."""
+    return next((cls for cls in _Headed.__subclasses__() if cls.head == model.head), TransformersEncoder)

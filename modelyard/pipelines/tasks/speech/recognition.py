@@ -38,6 +38,7 @@ WINDOWS_AT_ONCE = 8
     result_keys=(OutputKeys.TEXT, OutputKeys.LANGUAGE, OutputKeys.SEGMENTS),
     routes=("audio",),
     priority=3,
+    keywords=("asr", "speech-to-text", "transcri", "whisper", "stt", "subtitle"),
 )
 class SpeechRecognitionPipeline(Pipeline):
     Options = SpeechOptions
