@@ -48,12 +48,10 @@ def assert_same_tokens(folder, ours=None):
     ours, theirs = ours or Tokenizer(folder), auto_tokenizer(folder)
     expected = {text: theirs(text)["input_ids"] for text in AWKWARD}
     assert {text: ours.encode(text) for text in AWKWARD} == expected
-    if "[CLS]" not in ours.special_ids:  # no model here decodes word pieces
-        decoded = [
-            theirs.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in expected.values()
-        ]
-        assert [ours.decode(ids) for ids in expected.values()] == decoded
+    decoded = [
+        theirs.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) for ids in expected.values()
+    ]
+    assert [ours.decode(ids) for ids in expected.values()] == decoded
 
 
 @pytest.mark.parametrize(
@@ -137,7 +135,7 @@ def test_a_cut_sentencepiece_file_is_refused(tmp_path, kept):
         Tokenizer(tmp_path)
 
 
-@pytest.mark.parametrize(("save", "kind"), [(save_pieces, "AlbertTokenizer"), (save_words, "BertJapaneseTokenizer")])
+@pytest.mark.parametrize(("save", "kind"), [(save_pieces, "XLNetTokenizer"), (save_words, "BertJapaneseTokenizer")])
 def test_a_class_with_rules_of_its_own_is_refused(tmp_path, save, kind):
     save(tmp_path)
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": kind})
@@ -145,9 +143,28 @@ def test_a_class_with_rules_of_its_own_is_refused(tmp_path, save, kind):
         Tokenizer(tmp_path)
 
 
-def test_a_folder_without_a_tokenizer_says_how_to_make_one(tmp_path):
-    with pytest.raises(ModelError, match="save_pretrained"):
+@pytest.mark.parametrize(
+    ("model_type", "wanted"), [("bert", "vocab.txt"), ("roberta", "merges.txt"), ("x", "spm.model")]
+)
+def test_a_folder_without_a_tokenizer_says_where_to_get_one(tmp_path, model_type, wanted):
+    write_json(tmp_path / "config.json", {"model_type": model_type})
+    with pytest.raises(ModelError, match=f"{wanted}.*trained from") as caught:
         Tokenizer(tmp_path)
+    assert "save_pretrained" not in str(caught.value)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "t5", "gpt2", "xlm-roberta", "deberta-v2", "qwen2"])
+def test_the_tokenizer_that_transformers_makes_from_nothing_is_refused(tmp_path, model_type):
+    write_json(tmp_path / "config.json", {"model_type": model_type})
+    auto_tokenizer(tmp_path).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="cannot be the model's tokenizer"):
+        Tokenizer(tmp_path)
+
+
+def test_a_vocabulary_may_be_far_smaller_than_the_models(tmp_path):
+    save_words(tmp_path)
+    edit_json(tmp_path / "config.json", vocab_size=30_522)
+    assert_same_tokens(tmp_path)
 
 
 @pytest.mark.real

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelyard.errors import InputError
 from modelyard.files import read_settings
-from modelyard.preprocessors.text.tokenizer_files import load_backend
+from modelyard.preprocessors.text.tokenizer_files import default_settings, load_backend
 
 MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest contexts hold
 
@@ -18,16 +18,20 @@ class Tokenizer:
     """Tokens that end a text, whatever the model's own settings say."""
 
     def __init__(self, folder: Path) -> None:
-        self.config = {
+        stated = {
             **read_settings(folder / "special_tokens_map.json", optional=True),
             **read_settings(folder / "tokenizer_config.json", optional=True),
         }
-        self.named_tokens: dict[str, str] = {
+        self.config = {**default_settings(folder, stated), **stated}
+        named = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in self.config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        self._backend = load_backend(folder, self.config, list(self.named_tokens.values()))
+        self._backend = load_backend(folder, self.config, list(named.values()))
+        self.named_tokens: dict[str, str] = {
+            key: token for key, token in named.items() if key in stated or self._backend.token_to_id(token) is not None
+        }
         added = self._backend.get_added_tokens_decoder()
         self.special_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.special}
 
