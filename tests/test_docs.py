@@ -1,6 +1,8 @@
 """The ready configs, and the examples that use real models, run as they are written."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,12 +33,31 @@ def test_the_ready_config_runs(task, text, expected):
     assert expected in result["text"] if isinstance(expected, str) else result["text_embedding"].shape == expected
 
 
+@pytest.mark.real
+def test_the_example_answers_from_the_right_document(tmp_path):
+    (tmp_path / "ferry.md").write_text("The ferry is blue.\n\nThe ferry leaves from the harbour of Oban every morning.")
+    (tmp_path / "rice.txt").write_text("\n\n".join(f"Rice boils for {count} minutes." for count in range(30)))
+    command = [sys.executable, ROOT / "examples" / "ask_documents.py", tmp_path, "Where does the ferry leave from?"]
+    answer, sources = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split("Sources:")
+    assert "Oban" in answer
+    assert sources.split()[0] == str(tmp_path / "ferry.md")
+
+
 def test_every_task_has_a_config():
     assert {path.stem for path in (ROOT / "configs").iterdir()} == {*TASKS, "text-generation-drafts"}
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md", "docs/tasks.md", "docs/speed.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/quickstart.md",
+        "docs/tasks.md",
+        "docs/speed.md",
+        pytest.param("docs/text-tasks.md", marks=pytest.mark.large),
+    ],
+)
 def test_the_examples_run(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
     assert blocks

@@ -106,9 +106,10 @@ class Builder:
 
     def mean(self, x: Value) -> Value:
         """The mean of each text's tokens: [texts, width]."""
-        axis, batch = self._graph.ints([1]), self._encoder
-        total = self.op("ReduceSum", batch.zero_padded(x.cast(np.float32)), axis, keepdims=0)
-        return self.op("Div", total, self._graph.op("ReduceSum", batch.real.cast(np.float32), axis))
+        ints, batch = self._graph.ints, self._encoder
+        # ReduceSum's order of additions, and so its last bits, would depend on the padding.
+        total = self.op("Gather", self.op("CumSum", batch.zero_padded(x.cast(np.float32)), ints(1)), ints(-1), axis=1)
+        return self.op("Div", total, self._graph.op("ReduceSum", batch.real.cast(np.float32), ints([1])))
 
     def padded(self, x: Value) -> Value:
         """For operators that need whole texts: [texts, length, width], with zeros for padding. `packed` undoes it."""

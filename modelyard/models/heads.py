@@ -36,7 +36,7 @@ class Head(NamedTuple):
             x = g.op("Tanh", x) if self.activation == "tanh" else g.activation(x, self.activation)
         if self.norm:
             x = g.layer_norm(x, self.norm, self.epsilon, bias=any(g.has(f"{self.norm}.{n}") for n in ("bias", "beta")))
-        bias = next((g.weight(name) for name in (self.bias, f"{self.output}.bias") if name and g.has(name)), None)
+        bias = next((g.weight(name) for name in (f"{self.output}.bias", self.bias) if name and g.has(name)), None)
         return g.linear(x, Linear(self.output, g.weight(f"{table}.weight"), bias))
 
 

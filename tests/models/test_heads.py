@@ -130,7 +130,7 @@ def test_debertas_buckets_are_transformers_at_every_distance():
     np.testing.assert_array_equal(DebertaSettings(**sizes, position_buckets=256).distance_rows(), expected)
 
 
-@pytest.mark.parametrize("encoder", ["roberta", "mpnet"])
+@pytest.mark.parametrize("encoder", ["xlm-roberta", "mpnet"])
 def test_the_longest_input_fits(tmp_path, encoder):
     save_headed(tmp_path, CLASSIFY, encoder)
     pipe = load(CLASSIFY, tmp_path, truncation=True)

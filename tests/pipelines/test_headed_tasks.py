@@ -53,16 +53,16 @@ def pipes(folders):
     return {task: load(task, folder, **OPTIONS.get(task, {})) for task, folder in folders.items()}
 
 
-def rounded(result):
-    """For comparing whole results, whose numbers may differ in their last bits."""
+def apart(result):
+    """A result without its floats, and those, which may differ in their last bits."""
     numbers = []
     shape = json.loads(json.dumps(result), parse_float=lambda text: numbers.append(float(text)))
-    return shape, pytest.approx(numbers, abs=1e-4)
+    return shape, numbers
 
 
 def assert_alike(found, expected):
-    (shape, numbers), (expected_shape, expected_numbers) = rounded(found), rounded(expected)
-    assert (shape, numbers.expected) == (expected_shape, expected_numbers)
+    (shape, numbers), (expected_shape, expected_numbers) = apart(found), apart(expected)
+    assert (shape, numbers) == (expected_shape, pytest.approx(expected_numbers, abs=1e-4))
 
 
 @pytest.mark.parametrize("task", INPUTS)
