@@ -1,4 +1,4 @@
-"""Answer a question from a folder of .txt and .md files: embed to find passages, rerank them, and let a chat model answer.
+"""Answer a question from a folder of documents: embed to find passages, rerank them, and let a chat model answer.
 
 python examples/ask_documents.py docs "How do I resume a run over a file?"
 """
