@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from modelyard import build_pipeline
 from modelyard.cli.arguments import as_chat
-from modelyard.cli.console import Status, note
-from modelyard.cli.progress import progress
+from modelyard.cli.console import Status, note, progress
 from modelyard.cli.results import ResultsFile
 from modelyard.cli.rows import file_rows
 from modelyard.errors import ConfigError, InputError

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from modelyard.cli.console import Status, emit, note, to_json
+from modelyard.cli.console import Status, emit, note, progress, to_json
 from modelyard.cli.formats import Format
-from modelyard.cli.progress import progress
 from modelyard.cli.sources import Source
 from modelyard.cli.targets import plan_targets
 from modelyard.errors import InputError, ModelyardError, StorageError

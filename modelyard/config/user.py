@@ -1,15 +1,17 @@
 """A user's config: a file, or a mapping of the same shape."""
 
+import importlib
 import os
+import sys
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from modelyard.config.formats import parse_file
-from modelyard.config.imports import import_listed
-from modelyard.config.paths import anchored_model, anchored_path
+from modelyard.config.loading import anchored_model, anchored_path
 from modelyard.config.records import Record, check
 from modelyard.errors import ConfigError, blaming
 
@@ -82,7 +84,7 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tu
     else:
         raise ConfigError(f"config is a path or a mapping, not {type(config).__name__}.")
     with blaming(f"{origin}: 'imports'"):
-        imports = [import_listed(entry, folder.absolute()) for entry in checked.imports]
+        imports = [_import_listed(entry, folder.absolute()) for entry in checked.imports]
     return checked.model_copy(update={"imports": imports, "model": _with_ranks(checked, origin)}), origin
 
 
@@ -105,3 +107,29 @@ def _anchored(config: UserConfig, folder: Path) -> UserConfig:
         for step in config.preprocessor
     ]
     return config.model_copy(update={"model": anchored_model(config.model, folder), "preprocessor": steps})
+
+
+def _import_listed(entry: str, folder: Path) -> str:
+    """Import a module's name or a file's path, looking in `folder` first.
+
+    Returns the entry that imports it again from any working directory.
+    """
+    path = folder / Path(entry).expanduser()
+    name, home = path.name.removesuffix(".py"), str(path.parent)
+    top = name.partition(".")[0]
+    importlib.invalidate_caches()
+    sys.path.insert(0, home)
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot import {entry!r}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(home)
+
+    beside = PathFinder.find_spec(top, [home])
+    if beside is None:
+        return entry
+    imported = getattr(sys.modules[top], "__file__", None)
+    if beside.origin and os.path.realpath(beside.origin) != os.path.realpath(imported or ""):
+        raise ConfigError(f"cannot import {beside.origin}: {imported or 'a built-in module'} has its name. Rename it.")
+    return str(path)

@@ -2,8 +2,7 @@
 
 from modelyard.graphs.builder import Activation, Builder, Linear
 from modelyard.graphs.graph import Value
-from modelyard.graphs.heads import Heads
+from modelyard.graphs.heads import Heads, Rotary
 from modelyard.graphs.precision import Role
-from modelyard.graphs.rotary import Rotary
 
 __all__ = ["Activation", "Builder", "Heads", "Linear", "Role", "Rotary", "Value"]

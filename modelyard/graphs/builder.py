@@ -10,11 +10,10 @@ import numpy as np
 from modelyard.errors import ModelError
 from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
-from modelyard.graphs.heads import Heads, Scoring
+from modelyard.graphs.heads import Heads, Rotary, Scoring
 from modelyard.graphs.native.operators import NativeOperators
 from modelyard.graphs.portable.operators import PortableOperators
 from modelyard.graphs.precision import Role, Target
-from modelyard.graphs.rotary import Rotary
 
 Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
 

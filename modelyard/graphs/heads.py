@@ -3,8 +3,28 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from modelyard.graphs.graph import Value
-from modelyard.graphs.rotary import Rotary
+import numpy as np
+
+from modelyard.graphs.graph import Array, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rotary embedding: feature i of a head turns with feature i + head size / 2, by position * `frequencies[i]`."""
+
+    frequencies: Array
+    positions: int
+
+    @staticmethod
+    def base_frequencies(theta: float, head_size: int) -> Array:
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+        frequencies: Array = 1 / np.power(theta, exponents, dtype=np.float64).astype(np.float32)
+        return frequencies
+
+    def tables(self) -> tuple[Array, Array]:
+        """Cosines and sines, [positions, head size / 2]. The angles are rounded to fp32, as transformers' are."""
+        angles = np.outer(np.arange(self.positions, dtype=np.float32), self.frequencies.astype(np.float32))
+        return np.cos(angles), np.sin(angles)
 
 
 @dataclass(frozen=True)

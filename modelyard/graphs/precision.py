@@ -1,11 +1,13 @@
-"""Decides how each weight is stored."""
+"""Decides how each weight is stored, and gives the rotation that quantised products put their inputs through."""
 
 import enum
+import functools
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from modelyard.config import Precision
+from modelyard.graphs.graph import Array
 
 Kernels = Literal["native", "portable"]
 
@@ -48,3 +50,12 @@ class Target(NamedTuple):
     def by_rows(self, role: Role) -> bool:
         """Whether quantised weights have a scale for each row, and not for each block."""
         return Role.COMPUTE_BOUND in role and self.device == "cpu"
+
+
+@functools.cache
+def hadamard(size: int) -> Array:
+    """The rotation in which every input has an equal share of every output. `size` is a power of two."""
+    if size == 1:
+        return np.ones((1, 1), np.float32)
+    half = hadamard(size // 2) * np.float32(0.5**0.5)
+    return np.block([[half, half], [half, -half]])

@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelyard.errors import HubError, StorageError
-from modelyard.hub.local import list_files
-from modelyard.hub.repository import Repository
+from modelyard.hub.repository import Repository, list_files
 
 CHECK_TIMEOUT = 3.0  # seconds that a cached model waits to hear whether it is up to date
 PARALLEL_DOWNLOADS = 8

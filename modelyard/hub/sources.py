@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 
 from modelyard.errors import ConfigError, HubError, suggest
-from modelyard.hub.local import LocalFolder, LocalGraph
 from modelyard.hub.onnx_files import is_onnx
-from modelyard.hub.repository import Repository, stays_inside
+from modelyard.hub.repository import LocalFolder, LocalGraph, Repository, stays_inside
 
 HUB_VARIABLE = "MODELYARD_HUB"
 _SCHEMES = {"huggingface": "hf", "hf": "hf", "modelscope": "modelscope"}

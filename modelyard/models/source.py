@@ -10,7 +10,7 @@ from typing import Any
 
 from modelyard.config import FolderConfig, LoadOptions, SourceOptions, check
 from modelyard.config.folder import FILE_NAME
-from modelyard.config.paths import anchored_model, anchored_path
+from modelyard.config.loading import anchored_model, anchored_path
 from modelyard.config.tuning_results import read_results
 from modelyard.errors import ModelError, suggest
 from modelyard.files import read_settings

@@ -12,7 +12,6 @@ from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.pipelines import batching, calls, collation, saving
-from modelyard.pipelines.asynchronous import in_thread
 from modelyard.pipelines.calls import Call, Keywords
 from modelyard.pipelines.checks import Check
 from modelyard.pipelines.items import Failure, Reader, attempt, is_one_input, unwrap
@@ -20,6 +19,7 @@ from modelyard.pipelines.reference import Reference
 from modelyard.preprocessors.base import build_preprocessor, steps_of
 from modelyard.registry import MODELS, PIPELINES, known_keys
 from modelyard.registry.tasks import task_named
+from modelyard.runtime.cancellation import in_thread
 from modelyard.runtime.devices import choose_device, parse_device
 
 

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 
 from modelyard.errors import DeviceError
-from modelyard.runtime.memory import reserve
+from modelyard.runtime.resources import reserve
 
 FIRST_BYTES = 2**29  # of address space, about. It doubles from there, up to the budget
 KEPT_BYTES = 2**26  # of free blocks, which an idle pool keeps so that the next request need not fault them in

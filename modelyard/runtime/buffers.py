@@ -11,7 +11,7 @@ from modelyard.config import LoadOptions
 from modelyard.errors import DeviceError
 from modelyard.runtime.devices import Device
 from modelyard.runtime.library import onnxruntime
-from modelyard.runtime.memory import reserve
+from modelyard.runtime.resources import reserve
 from modelyard.runtime.session import Array, Session, View
 
 

@@ -6,6 +6,6 @@ for _module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn"):
     require(_module, extra="server", purpose="Serving")
 
 from modelyard.server.app import create_app  # noqa: E402
-from modelyard.server.limits import Limits  # noqa: E402
+from modelyard.server.bounds import Limits  # noqa: E402
 
 __all__ = ["Limits", "create_app"]

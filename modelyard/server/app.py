@@ -12,10 +12,9 @@ from starlette.exceptions import HTTPException
 from modelyard import __version__
 from modelyard.pipelines import Pipeline
 from modelyard.server import audio, chat, completions, embeddings, models, pipelines
-from modelyard.server.access import Access
+from modelyard.server.bounds import Limits
 from modelyard.server.errors import explain
-from modelyard.server.gate import Gate
-from modelyard.server.limits import Limits
+from modelyard.server.gate import Access, Gate
 from modelyard.server.served import Service
 
 

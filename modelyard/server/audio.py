@@ -9,7 +9,6 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from modelyard.preprocessors.audio.languages import LANGUAGES
-from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router
 from modelyard.server.errors import ApiError, naming
 from modelyard.server.events import EventStream
@@ -107,7 +106,7 @@ async def _answer(
 ) -> Response:
     """`param` is the one parameter that the pipeline may still find fault with."""
     served = service.find(request.model, "audio")
-    options = {"max_duration": bounds.longest_audio(served, service.limits), **options}
+    options = {"max_duration": served.longest_audio(service.limits), **options}
     options |= {"initial_prompt": request.prompt} if request.prompt else {}
     options |= {"temperature": request.temperature} if request.temperature else {}
     if request.response_format not in ("json", "text"):

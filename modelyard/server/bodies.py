@@ -12,8 +12,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from modelyard.errors import suggest
 from modelyard.server.errors import ApiError, ErrorBody
-from modelyard.server.limits import MAX_NESTING
 
+MAX_NESTING = 32  # levels of JSON
 _QUICK_BYTES = 65_536  # a larger body is checked in a thread
 _NAME_CHARACTERS = 64
 

@@ -1,16 +1,38 @@
-"""Holds what a request asks of a pipeline to the server's limits, before any work starts."""
+"""What one request may ask for and how many may be under way, and the checks that come before any work starts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
-from modelyard.models import Generator
+from pydantic import PositiveFloat, PositiveInt
+
+from modelyard.config import Record
 from modelyard.server.bodies import levels
 from modelyard.server.errors import ApiError, over_limit
-from modelyard.server.limits import MAX_OPTION_VALUES, Limits
-from modelyard.server.served import Served
+
+MAX_OPTION_VALUES = 4096  # some options, such as bad_words_ids, cost the whole batch time at every step
 
 LENGTH_OPTIONS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length")
+
+
+class Limits(Record):
+    json_bytes: PositiveInt = 4 * 2**20
+    upload_bytes: PositiveInt = 25 * 2**20
+    characters: PositiveInt = 400_000
+    """Of one text, or of one conversation."""
+
+    texts: PositiveInt = 2048
+    """In one request: inputs to embed, messages, or the strings within a pipeline's input."""
+
+    sequences: PositiveInt = 32
+    """In one request: its inputs, times the choices or beams of each."""
+
+    new_tokens: PositiveInt = 4096
+    audio_seconds: PositiveFloat = 1800
+    queue: PositiveInt = 128
+    """Requests that are running or waiting."""
+
+    client_seconds: PositiveFloat = 60
+    """How long a client may take to send its body, and to make room for the next piece of the answer."""
 
 
 def check_texts(texts: list[str], limits: Limits, param: str) -> None:
@@ -40,18 +62,3 @@ def check_size(options: Any, param: str) -> None:
     for level in levels(options):
         if (count := count + len(level)) > MAX_OPTION_VALUES:
             raise ApiError(f"'{param}' holds more than {MAX_OPTION_VALUES:,} values.", param, code="limit_exceeded")
-
-
-def default_length(served: Served, limits: Limits, *, to_the_end: bool = False) -> Mapping[str, int]:
-    """The options for a request that names no length. With `to_the_end`, 256 tokens is not the last resort."""
-    model = served.pipe.model
-    settings = GenerationOptions.overlay(
-        model.generation_defaults if isinstance(model, Generator) else {}, served.defaults
-    )
-    stated = settings.get("max_new_tokens") or settings.get("max_length")
-    usual = stated or (float("inf") if to_the_end else DEFAULT_NEW_TOKENS)
-    return {"max_new_tokens": limits.new_tokens} if usual > limits.new_tokens else {}
-
-
-def longest_audio(served: Served, limits: Limits) -> float:
-    return min(limits.audio_seconds, served.defaults.get("max_duration") or limits.audio_seconds)

@@ -104,7 +104,7 @@ async def create_chat_completion(request: ChatRequest, service: TheService) -> R
     bounds.check_texts(contents, limits, "messages")
     bounds.check_characters(contents + strings(request.chat_template_kwargs), limits, "messages")
     options = {
-        **bounds.default_length(served, limits, to_the_end=True),
+        **served.default_length(limits, to_the_end=True),
         **request.options(limits, "max_completion_tokens" if request.max_completion_tokens else "max_tokens"),
         **request.model_dump(include={"chat_template_kwargs"}, exclude_none=True),
         **({"return_full_text": False} if served.defaults.get("return_full_text") else {}),

@@ -10,9 +10,9 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from modelyard.server import bounds
 from modelyard.server.bodies import Neutral, Parameters
+from modelyard.server.bounds import Limits
 from modelyard.server.errors import ApiError, naming
 from modelyard.server.events import merged
-from modelyard.server.limits import Limits
 from modelyard.server.served import Served
 
 FinishReason = Literal["stop", "length"]

@@ -40,7 +40,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
     served, limits = service.find(request.model, "completions"), service.limits
     bounds.check_sequences(len(request.prompt) * (request.n or 1), limits, "n" if request.n else "prompt")
     bounds.check_texts(request.prompt, limits, "prompt")
-    options = {**bounds.default_length(served, limits), **request.options(limits)}
+    options = {**served.default_length(limits), **request.options(limits)}
     if served.takes("return_full_text") and request.echo is not None:
         options["return_full_text"] = request.echo
     elif request.echo:

@@ -16,8 +16,7 @@ from modelyard.server import bounds
 from modelyard.server.batching import Batcher
 from modelyard.server.bodies import Parameters, Texts, json_response, new_router
 from modelyard.server.errors import ApiError, naming
-from modelyard.server.metrics import Metrics
-from modelyard.server.served import Served, TheService
+from modelyard.server.served import Metrics, Served, TheService
 
 router = new_router("OpenAI")
 

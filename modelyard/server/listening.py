@@ -7,7 +7,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from modelyard.errors import ConfigError
-from modelyard.server.access import Access
+from modelyard.server.gate import Access
 
 # Longer than clients keep an idle connection, or one of them would now and then send on a connection as it closes.
 KEEP_ALIVE_SECONDS = 75

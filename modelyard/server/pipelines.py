@@ -13,9 +13,9 @@ from modelyard.pipelines.items import is_one_input
 from modelyard.registry.tasks import task_named
 from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router, strings
+from modelyard.server.bounds import Limits
 from modelyard.server.errors import ApiError, explain, naming, over_limit
 from modelyard.server.events import ALSO_STREAMS, EventStream
-from modelyard.server.limits import Limits
 from modelyard.server.served import Served, TheService, only
 from modelyard.tasks import Inputs
 
@@ -64,7 +64,7 @@ def _checked(served: Served, request: PipelineRequest, limits: Limits) -> tuple[
             bounds.check_new_tokens(_count(options, key), limits, f"options.{key}")
         if not (options.get("max_new_tokens") or options.get("max_length")):
             options = {key: value for key, value in options.items() if key not in ("max_new_tokens", "max_length")}
-            options |= bounds.default_length(served, limits)
+            options |= served.default_length(limits)
     if (kind := served.task.input).suffixes and strings(inputs):  # to the pipeline, a string is a path
         raise ApiError(kind.over_http, "input")
     if kind == Inputs.AUDIO and served.takes("max_duration"):
@@ -81,7 +81,7 @@ def _count(options: dict[str, Any], key: str) -> int:
 
 
 def _duration(served: Served, options: dict[str, Any], limits: Limits) -> dict[str, Any]:
-    longest = bounds.longest_audio(served, limits)
+    longest = served.longest_audio(limits)
     asked = options.get("max_duration") or longest
     if not isinstance(asked, int | float) or asked > longest:
         raise over_limit("'options.max_duration' must be seconds", longest, "audio_seconds", "options.max_duration")

@@ -7,9 +7,9 @@ from fastapi import FastAPI
 from modelyard.errors import require
 from modelyard.integrations.ray.cluster import import_ray
 from modelyard.pipelines.builder import Config, build_pipeline
-from modelyard.runtime.threads import keep_to_share
+from modelyard.runtime.resources import keep_to_share
 from modelyard.server.app import create_app
-from modelyard.server.limits import Limits
+from modelyard.server.bounds import Limits
 
 
 def deployment(

@@ -6,21 +6,46 @@ from contextlib import aclosing
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from modelyard.config import field_names
 from modelyard.errors import ConfigError, suggest
+from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from modelyard.models import Generator as GeneratingModel
 from modelyard.pipelines import Pipeline
-from modelyard.pipelines.asynchronous import in_thread
 from modelyard.registry.tasks import DECLARED, task_named
+from modelyard.runtime.cancellation import in_thread
 from modelyard.server.batching import Batcher
 from modelyard.server.bodies import strings
+from modelyard.server.bounds import Limits
 from modelyard.server.confinement import Confinement
 from modelyard.server.errors import ApiError
-from modelyard.server.limits import Limits
-from modelyard.server.metrics import Metrics
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 _Value = TypeVar("_Value")
+
+
+class Metrics:
+    """What /metrics reports. Labels come from the server's own routes and models, never from a request."""
+
+    def __init__(self) -> None:
+        self.registry = own = CollectorRegistry()
+        ProcessCollector(registry=own)
+        self.requests = Counter("modelyard_requests", "Requests that have ended.", ["route", "status"], registry=own)
+        self.seconds = Histogram(
+            "modelyard_request_seconds", "From a request's start to its end.", ["route"], buckets=_SECONDS, registry=own
+        )
+        self.queue = Gauge("modelyard_queue", "Requests that are running or waiting.", registry=own)
+        self.slots = Gauge("modelyard_slots", "Requests in the running batch.", ["model"], registry=own)
+        self.tokens = Counter("modelyard_tokens", "Tokens of finished requests.", ["model", "kind"], registry=own)
+        self.first_chunk = Histogram(
+            "modelyard_first_chunk_seconds", "Until a stream's first chunk.", ["model"], buckets=_SECONDS, registry=own
+        )
+        self.batches = Histogram(
+            "modelyard_embedding_batch_size", "Texts embedded together.", ["model"], buckets=_SIZES, registry=own
+        )
 
 
 class Served:
@@ -39,6 +64,17 @@ class Served:
 
     def takes(self, option: str) -> bool:
         return option in field_names(self.pipe.Options) or self.pipe._overrides("_sanitize_parameters")
+
+    def default_length(self, limits: Limits, *, to_the_end: bool = False) -> Mapping[str, int]:
+        """The options for a request that names no length. With `to_the_end`, 256 tokens is not the last resort."""
+        checkpoint = self.pipe.model.generation_defaults if isinstance(self.pipe.model, GeneratingModel) else {}
+        settings = GenerationOptions.overlay(checkpoint, self.defaults)
+        stated = settings.get("max_new_tokens") or settings.get("max_length")
+        usual = stated or (float("inf") if to_the_end else DEFAULT_NEW_TOKENS)
+        return {"max_new_tokens": limits.new_tokens} if usual > limits.new_tokens else {}
+
+    def longest_audio(self, limits: Limits) -> float:
+        return min(limits.audio_seconds, self.defaults.get("max_duration") or limits.audio_seconds)
 
     def call(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
         """A stream of one value: the plain result."""

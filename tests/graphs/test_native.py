@@ -246,7 +246,7 @@ def test_only_auto_falls_back_on_a_processor_with_no_kernels(tiny_llama, monkeyp
 
 def test_another_provider_gets_the_portable_graph(tiny_llama):
     from modelyard.config import LoadOptions
-    from modelyard.models.backends.onnx.kernel_choice import choose_kernels
+    from modelyard.models.backends.onnx.graph_model import choose_kernels
     from modelyard.runtime.devices import CPU, Device
 
     assert load(tiny_llama, providers=["CPUExecutionProvider"]).model.kernels == "native"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from modelyard.errors import DeviceError, ModelError
-from modelyard.graphs.portable.rounding import round_blocks
+from modelyard.graphs.portable.products import round_blocks
 from modelyard.graphs.precision import Target
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.generation.helpers import edit_weights, kl_divergence, load, random_tokens, reference_logits, streamed

@@ -8,7 +8,7 @@ from pathlib import Path
 from modelyard.errors import InputError
 from modelyard.pipelines import Pipeline
 from modelyard.registry import PIPELINES
-from modelyard.runtime.threads import default_threads
+from modelyard.runtime.resources import default_threads
 
 
 @PIPELINES.register_module("witness", "witness")

@@ -13,9 +13,9 @@ import pytest
 from modelyard.errors import ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError
 from modelyard.integrations.ray import start_local
 from modelyard.integrations.ray.layouts import Columns, Pickles
-from modelyard.integrations.ray.ledger import Ledger
 from modelyard.integrations.ray.placement import Request, place
 from modelyard.integrations.ray.recipe import Recipe
+from modelyard.integrations.ray.worker import Ledger
 from tests.isolation import run_python
 
 CPUS = [{"CPU": 4.0}, {"CPU": 3.0}]

@@ -9,7 +9,7 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ModelError, PipelineError
-from modelyard.models.backends.ranks import exchange
+from modelyard.models.backends.ranks import process
 from tests.isolation import started_python
 from tests.ranks.toy_pipelines import Failing, assert_gone, processes_of
 
@@ -32,7 +32,7 @@ def pipe():
 def test_the_rank_at_fault_is_named_and_the_next_call_works(pipe, monkeypatch, fault, message):
     assert pipe("nothing") == 2
     pids = pipe.ranks.pids
-    monkeypatch.setattr(exchange, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
     monkeypatch.setattr(pipe.ranks, "_timeout", 1.5 if "no answer" in message else 250)
     start = time.monotonic()
     with pytest.raises(ModelError, match=f"^{message}"):

@@ -7,7 +7,7 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, ModelError, PipelineError
-from modelyard.models.backends.ranks.messages import pack
+from modelyard.models.backends.ranks.worker import pack
 from tests.checkpoints import CORPUS, save_causal
 from tests.generation.helpers import (
     GPT2,

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelyard.runtime import memory
+from modelyard.runtime import resources
 from modelyard.runtime.devices import CPU
 from tests.runtime.test_threads import write
 
@@ -33,10 +33,10 @@ def under(folder, files):
 def test_free_memory_stays_within_a_containers_limit(tmp_path, monkeypatch, groups, files, free, total):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5000, total=6000))
     write(tmp_path, {"proc/self/cgroup": groups, **files})
-    assert memory.host_memory(tmp_path) == (free, total)
+    assert resources.host_memory(tmp_path) == (free, total)
 
 
 @pytest.mark.parametrize(("weights", "budget"), [(0, 4000), (2000, 3000), (9000, 1500)])
 def test_the_default_budget_leaves_room_for_the_weights(monkeypatch, weights, budget):
-    monkeypatch.setattr(memory, "host_memory", lambda: (8000, 12_000))
-    assert memory.cache_budget(CPU, weights) == budget
+    monkeypatch.setattr(resources, "host_memory", lambda: (8000, 12_000))
+    assert resources.cache_budget(CPU, weights) == budget

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from modelyard.runtime.threads import default_threads
+from modelyard.runtime.resources import default_threads
 from tests.isolation import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="affinity and control groups are Linux's")

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from modelyard.pipelines.tasks.speech.words import cheapest_path, split_words
+from modelyard.pipelines.tasks.speech.segments import cheapest_path, split_words
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
-"""Moves what stands around a native Linear into it: a norm before it, and an activation, gate or residual after it.
+"""Joins native operators once the graph is whole, since only then is it known that nothing reads the values between.
 
-An architecture writes these one by one, and only the whole graph shows that nothing else reads the values between.
+`fuse` moves what stands around a Linear into it: a norm before it, and an activation, gate or residual after it.
+`join_steps` then makes one Steps node of each run of native operators. `kernels/c/steps.h` describes its table.
 """
 
 from collections import Counter
 from collections.abc import Callable
 
-from modelyard.graphs.graph import Graph, Node, Value
+import numpy as np
+
+from modelyard.graphs.graph import Array, Graph, Node, Value
 from modelyard.graphs.native.input_sizes import ACTIVATIONS
 from modelyard.graphs.native.operators import ATTENTION, LINEAR, NORM
 
@@ -14,6 +17,16 @@ _X, _WEIGHTS, _GATED, _GAIN, _SHIFT, _RESIDUAL = range(6)  # Linear's inputs
 _KEEPING_ROWS = {LINEAR, NORM, ATTENTION, *ACTIVATIONS, "Split", "Mul"}
 _LONGEST_BRANCH = 12  # nodes between the two ends of a residual connection
 _QUICK_GELU_ALPHA = 1.702  # where a node gives none
+
+_MOST_INPUTS, _MOST_SETTINGS = 8, 10
+
+# The operators in the order of their numbers, each with the fields of its `Settings` in C.
+_SETTINGS = {
+    LINEAR: ("format", "features", "activation", "alpha", "epsilon"),
+    NORM: ("epsilon",),
+    ATTENTION: ("kind", "heads", "kv_heads", "size", "window", "offset", "half", "scale", "soft_cap"),
+}
+_FLOATS = ("alpha", "epsilon", "scale", "soft_cap")
 
 
 def fuse(graph: Graph) -> None:
@@ -100,3 +113,56 @@ def _same_shape(linear: Node, earlier: Value | None) -> bool:
 
 def _both_orders(node: Node, op: str) -> list[list[Value | None]]:
     return [node.inputs, node.inputs[::-1]] if node.op == op else []
+
+
+def join_steps(graph: Graph) -> None:
+    """A run ends at another operator that needs one of its results. Those that do not are moved before it."""
+    graph.drop_unused()
+    last_reader = {value.name: node for node in graph.nodes for value in node.inputs if value}
+    public = {value.name for value, _ in graph.outputs}
+    public.update(value.name for node in graph.nodes if node.op not in _SETTINGS for value in node.inputs if value)
+    nodes: list[Node] = []
+    run: dict[str, Node] = {}
+
+    def end_run() -> None:
+        if run:
+            inside = set(run.values())
+            outputs = [name for name in run if name in public or last_reader[name] not in inside]
+            nodes.append(_steps_node(graph, list(run.values()), outputs))
+            run.clear()
+
+    for node in graph.nodes:
+        if node.op in _SETTINGS:
+            run[node.outputs[0]] = node
+            continue
+        if any(value and value.name in run for value in node.inputs):
+            end_run()
+        nodes.append(node)
+    end_run()
+    graph.nodes = nodes
+
+
+def step_row(op: str, output: int, slots: list[int], settings: dict[str, float]) -> Array:
+    fields = [np.array(settings.get(key, 0), np.float32 if key in _FLOATS else np.int32) for key in _SETTINGS[op]]
+    inputs = slots + [-1] * (_MOST_INPUTS - len(slots))
+    words = [field.view(np.int32) for field in fields] + [0] * (_MOST_SETTINGS - len(fields))
+    return np.array([list(_SETTINGS).index(op), output, *inputs, *words], np.int32)
+
+
+def _steps_node(graph: Graph, run: list[Node], outputs: list[str]) -> Node:
+    results = [node.outputs[0] for node in run]
+    read: dict[str, Value] = {value.name: value for node in run for value in node.inputs if value}
+    inputs = [value for name, value in read.items() if name not in results]
+    slots = {name: slot for slot, name in enumerate([*(value.name for value in inputs), *results], 1)}
+    places = {name: place for place, name in enumerate(outputs)}
+    rows = [
+        step_row(
+            node.op,
+            places.get(node.outputs[0], -1),
+            [slots[value.name] if value else -1 for value in node.inputs],
+            node.attributes,
+        )
+        for node in run
+    ]
+    name = graph.unique(f"{run[0].name}..{run[-1].name}")
+    return Node("modelyard:Steps", name, [graph.constant(np.stack(rows), "steps"), *inputs], outputs, {})

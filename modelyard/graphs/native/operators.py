@@ -10,12 +10,11 @@ import numpy as np
 from modelyard.errors import ModelError
 from modelyard.graphs.batch import Batch, DecoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
-from modelyard.graphs.heads import Heads, Scoring
+from modelyard.graphs.heads import Heads, Rotary, Scoring
 from modelyard.graphs.native.blocks import layer_bytes
 from modelyard.graphs.native.input_sizes import InputSizes, balancing_shift, has_outliers
 from modelyard.graphs.native.packing import Format, exact_format, pack
 from modelyard.graphs.precision import Role, Target
-from modelyard.graphs.rotary import Rotary
 
 LINEAR, NORM, ATTENTION = "modelyard:Linear", "modelyard:Norm", "modelyard:Attention"
 _LARGEST_HEAD = 1024
@@ -32,7 +31,7 @@ class Kind(enum.IntEnum):
 
 
 class NativeOperators:
-    """Each layer becomes a node of its own here. `fusion` and `steps` join them once the graph is whole."""
+    """Each layer becomes a node of its own here. `fusion` joins them once the graph is whole."""
 
     def __init__(self, batch: Batch, target: Target) -> None:
         if isinstance(batch, DecoderBatch):

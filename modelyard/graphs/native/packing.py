@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from modelyard.graphs.graph import Array
-from modelyard.graphs.hadamard import hadamard
+from modelyard.graphs.precision import hadamard
 
 PANEL = 16  # outputs
 BLOCK = 32  # inputs

@@ -8,9 +8,8 @@ import numpy as np
 
 from modelyard.graphs.batch import DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Graph, Shape, Value
-from modelyard.graphs.heads import Heads, Scoring
+from modelyard.graphs.heads import Heads, Rotary, Scoring
 from modelyard.graphs.precision import Target
-from modelyard.graphs.rotary import Rotary
 
 
 class FullAttention:

@@ -7,10 +7,9 @@ from typing import Any
 from modelyard.config import check
 from modelyard.errors import ConfigError, ModelError, ModelyardError, PipelineError, require
 from modelyard.integrations.ray.cluster import import_ray, start_local
-from modelyard.integrations.ray.ledger import Ledger
 from modelyard.integrations.ray.placement import Request, place
 from modelyard.integrations.ray.recipe import Recipe
-from modelyard.integrations.ray.worker import Layout, PipelineActor, resolved_config
+from modelyard.integrations.ray.worker import Layout, Ledger, PipelineActor, resolved_config
 
 ROWS_PER_CALL = 64
 

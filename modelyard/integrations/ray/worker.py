@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+from collections import Counter
 from typing import Any, Protocol
 
 from modelyard.errors import ModelyardError, PipelineError
@@ -11,10 +12,31 @@ from modelyard.integrations.ray.placement import Placement
 from modelyard.integrations.ray.recipe import Recipe
 from modelyard.pipelines import Pipeline
 from modelyard.registry.tasks import task_named
-from modelyard.runtime.threads import keep_to_share
+from modelyard.runtime.resources import keep_to_share
 from modelyard.tasks import Inputs
 
 MAX_DEATHS = 2  # one may be the machine's fault
+
+
+class Ledger:
+    """Counts the workers that died on each piece of work. Without it, Ray retries a row that kills them for ever.
+
+    It is an actor beside the driver. A restarted worker keeps its id, so one that never released its work has died.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, bytes] = {}
+        self._deaths: Counter[bytes] = Counter()
+
+    def hold(self, worker: str, work: bytes) -> int:
+        """Returns how many workers have died holding that work."""
+        if worker in self._held:
+            self._deaths[self._held[worker]] += 1
+        self._held[worker] = work
+        return self._deaths[work]
+
+    def release(self, worker: str) -> None:
+        del self._held[worker]
 
 
 class Layout(Protocol):

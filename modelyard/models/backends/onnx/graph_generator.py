@@ -17,7 +17,7 @@ from modelyard.models.backends.onnx.graph_model import GraphModel
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
 from modelyard.models.protocols import Generator
 from modelyard.registry import known_keys
-from modelyard.runtime.memory import cache_budget
+from modelyard.runtime.resources import cache_budget
 
 PREFIX_CACHE_MB = 256
 _MOST_PADDING = 512  # unused tokens, by which the vocabularies of one family's models differ

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict, field_validator
 
-from modelyard import graphs
+from modelyard import graphs, kernels
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.config.loading import draft_section
 from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError
@@ -21,14 +21,13 @@ from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
 from modelyard.kernels import support
-from modelyard.models.backends.onnx.kernel_choice import choose_kernels
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
 from modelyard.registry import MODELS, known_keys
 from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime import graph_cache
-from modelyard.runtime.devices import CUDA_PROVIDER, Device, choose_device, parse_device
+from modelyard.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, Device, choose_device, parse_device
 from modelyard.runtime.session import Session
 
 GraphRecipe = Callable[[Graph, Weights, Target], None]
@@ -263,3 +262,23 @@ def _code_digest(cls: type) -> str:
     for path in files:
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def choose_kernels(options: LoadOptions, device: Device, *, exported: bool) -> Kernels:
+    """Only `auto` may fall back."""
+    if options.kernels == "portable":
+        return "portable"
+    providers = {entry if isinstance(entry, str) else entry[0] for entry in options.providers or ()}
+    if exported:
+        obstacle = "an export holds portable graphs. Load the source model instead"
+    elif device.kind != "cpu" or providers - {CPU_PROVIDER}:
+        obstacle = "native kernels run on the CPU provider alone. Use device='cpu', and no other provider"
+    elif options.session_options.get("optimized_model_filepath"):
+        obstacle = "optimized_model_filepath asks for a file that other programs can open"
+    elif not kernels.support().library:
+        obstacle = kernels.support().reason
+    else:
+        return "native"
+    if options.kernels == "native":
+        raise DeviceError(f"Cannot use kernels='native': {obstacle}.")
+    return "portable"

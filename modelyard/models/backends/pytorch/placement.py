@@ -6,7 +6,7 @@ from typing import Any
 from modelyard.config import LoadOptions, Precision, check
 from modelyard.errors import ConfigError, DeviceError, require
 from modelyard.runtime.devices import CPU, Device, parse_device
-from modelyard.runtime.threads import default_threads
+from modelyard.runtime.resources import default_threads
 
 DTYPES: dict[Precision | None, str] = {"fp32": "float32", "fp16": "float16"}
 _HONOURED: dict[str, tuple[Any, ...]] = {"backend": ("torch",), "precision": tuple(DTYPES), "world_size": (1,)}

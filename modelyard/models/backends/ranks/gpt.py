@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from modelyard.errors import ModelError
-from modelyard.models.backends.ranks.cache import Cache, Chunk
+from modelyard.models.backends.ranks.rank_decoder import Cache, Chunk
 
 _tanh_gelu = partial(F.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

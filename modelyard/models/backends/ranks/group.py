@@ -14,12 +14,11 @@ from typing import Any
 
 from modelyard.errors import ConfigError, DeviceError, InputError, ModelyardError, PipelineError, warn
 from modelyard.models.backends.ranks import worker
-from modelyard.models.backends.ranks.exchange import TIMEOUT_VARIABLE, exchange, unwrap
-from modelyard.models.backends.ranks.messages import pack
-from modelyard.models.backends.ranks.process import RankProcess
+from modelyard.models.backends.ranks.process import TIMEOUT_VARIABLE, RankProcess, exchange, unwrap
+from modelyard.models.backends.ranks.worker import pack
 from modelyard.runtime.devices import CPU, Device, parse_device
 from modelyard.runtime.process import Owner
-from modelyard.runtime.threads import default_threads
+from modelyard.runtime.resources import default_threads
 
 CALL_SECONDS = 120
 START_SECONDS = 600

@@ -1,13 +1,17 @@
-"""Decides what was said in a window: whether anything was, which attempt counts, and what to hear again."""
+"""From a recording to its text: `Transcript` cuts it into windows, and `Listener` decides what was said in each."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypedDict
 
-from modelyard.errors import warn
+from modelyard.errors import InputError, warn
+from modelyard.generation import Engine
+from modelyard.pipelines.batching import Job
 from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
+from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.segments import Segment, Span, add_words, segment_of, spans_of
-from modelyard.preprocessors.audio.log_mel import RATE, LogMel
-from modelyard.preprocessors.audio.windows import FRAME, Window
+from modelyard.preprocessors.audio.log_mel import RATE, LogMel, Samples
+from modelyard.preprocessors.audio.signals import Recording
+from modelyard.preprocessors.audio.windows import FRAME, Window, windows
 
 _LEAST_STEP = RATE  # samples: the least that a window moves on by
 _NEARLY_FULL = 20 * RATE
@@ -15,8 +19,61 @@ _SURE_TEMPERATURE = 0.5  # text that took a higher one is not carried to the nex
 _JOINED = tuple(" \n,.;:!?")  # text that begins with one of these needs no space before it
 
 
+class Transcribed(TypedDict):
+    text: str
+    language: str | None
+    duration: float
+    segments: list[Segment]
+
+
+class Transcript(Job):
+    """Cuts the recording into windows, has the listener recognise each, and joins their text in order."""
+
+    def __init__(
+        self, recording: Recording, listener: "Listener", engine: Engine, size: int, options: SpeechOptions
+    ) -> None:
+        # Trimming keeps times right, but changes what the model writes. Without times, a clip gives the exact tokens.
+        pieces = windows(_limited(recording, options.max_duration), size, whole_clips=not options.timestamps)
+        super().__init__(engine, self._recognise, pieces)
+        self._recording, self._listener = recording, listener
+        self.text = ""
+        self.segments: list[Segment] = []
+        self.position = 0.0  # in seconds: everything before it is in the text
+
+    @property
+    def can_start(self) -> bool:
+        return super().can_start and not (self.requests and self._listener.needs_order)
+
+    async def _recognise(self, window: Window) -> tuple[list[Segment], float]:
+        return await self._listener.recognise(window), window.end
+
+    def take(self, value: tuple[list[Segment], float]) -> None:
+        segments, self.position = value
+        for segment in segments:
+            self.text += segment["text"].rstrip() if self.text else segment["text"].strip()
+            self.segments.append({**segment, "text": segment["text"].strip()})
+
+    def outputs(self) -> Transcribed:
+        language = self._listener.language
+        return {"text": self.text, "language": language, "duration": self.position, "segments": self.segments}
+
+    def close(self) -> None:
+        super().close()
+        self._recording.blocks.close()
+
+
+def _limited(recording: Recording, seconds: float | None) -> Iterator[Samples]:
+    """A stated length is refused at once. A file may also state none, or a false one."""
+    count, stated = 0, 0 if recording.guessed else recording.duration or 0
+    for block in recording.blocks:
+        count += len(block)
+        if seconds and max(stated, count / RATE) > seconds:
+            raise InputError(f"{recording.name} is longer than the limit of {seconds:,g} seconds.")
+        yield block
+
+
 class Listener:
-    """What the windows of one recording share: the language, and the text so far."""
+    """Decides whether a window has speech, which attempt counts, and what to hear again. It serves one recording."""
 
     def __init__(self, writer: Writer, log_mel: LogMel) -> None:
         self._writer, self._log_mel, self._options = writer, log_mel, writer.options

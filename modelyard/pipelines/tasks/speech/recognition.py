@@ -1,6 +1,6 @@
 """auto-speech-recognition: audio of any length, to text with its times.
 
-A recording goes on through `transcript` (windows), `listener` (what counts in each) and `attempts` (the requests).
+A recording goes on through `listener` (its windows, and what counts in each) and `attempts` (the requests).
 """
 
 import contextlib
@@ -16,9 +16,8 @@ from modelyard.pipelines.checks import Check
 from modelyard.pipelines.reference import Reference
 from modelyard.pipelines.tasks.speech.attempts import Writer
 from modelyard.pipelines.tasks.speech.controls import Controls
-from modelyard.pipelines.tasks.speech.listener import Listener
+from modelyard.pipelines.tasks.speech.listener import Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
-from modelyard.pipelines.tasks.speech.transcript import Transcript
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
 from modelyard.preprocessors.audio.log_mel import RATE
 from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor

@@ -15,8 +15,7 @@ from modelyard.hub.onnx_files import SUFFIX, is_onnx
 from modelyard.pipelines.tasks.speech.controls import Controls
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.single_file.graph import SpeechGraph
-from modelyard.pipelines.tasks.speech.single_file.manifest import Manifest
-from modelyard.pipelines.tasks.speech.single_file.options import check_honoured, check_language
+from modelyard.pipelines.tasks.speech.single_file.manifest import Manifest, check_honoured, check_language
 from modelyard.pipelines.tasks.speech.single_file.text import byte_alphabet
 from modelyard.preprocessors import Tokenizer
 from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor

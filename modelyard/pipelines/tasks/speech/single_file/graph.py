@@ -11,9 +11,8 @@ from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.pipelines.tasks.speech.controls import Controls
 from modelyard.pipelines.tasks.speech.single_file.audio import features_of, samples_of
 from modelyard.pipelines.tasks.speech.single_file.manifest import DETECT_AND_TELL
-from modelyard.pipelines.tasks.speech.single_file.rules import Rules, among
 from modelyard.pipelines.tasks.speech.single_file.script import Script, Term
-from modelyard.pipelines.tasks.speech.single_file.search import Search
+from modelyard.pipelines.tasks.speech.single_file.search import Rules, Search, among
 from modelyard.pipelines.tasks.speech.single_file.text import texts_of
 from modelyard.preprocessors.audio.log_mel import LogMel
 

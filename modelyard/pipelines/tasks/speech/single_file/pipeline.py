@@ -14,8 +14,12 @@ from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.onnx_file import OnnxModel
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
-from modelyard.pipelines.tasks.speech.single_file.manifest import DETECT_AND_TELL, Manifest
-from modelyard.pipelines.tasks.speech.single_file.options import check_honoured, check_language
+from modelyard.pipelines.tasks.speech.single_file.manifest import (
+    DETECT_AND_TELL,
+    Manifest,
+    check_honoured,
+    check_language,
+)
 from modelyard.preprocessors.audio.log_mel import RATE, Samples
 from modelyard.preprocessors.audio.preprocessor import open_audio
 from modelyard.preprocessors.audio.signals import Recording
