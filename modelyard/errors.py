@@ -83,6 +83,14 @@ def blaming(
         raise
 
 
+@contextmanager
+def os_errors_as(kind: type[ModelyardError], failure: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror or error}. {advice}".strip()) from error
+
+
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import a module that comes with an extra, or say in one line what to install."""
     try:

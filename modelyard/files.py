@@ -75,7 +75,7 @@ def staged_folder(target: Path, advice: str = "") -> Iterator[Path]:
     except OSError as error:
         raise StorageError(f"Cannot write {target}: {error.strerror or error}. {advice}".strip()) from error
     finally:
-        if os.path.exists(previous) and not os.path.exists(target):  # noqa: PTH110  (Path.exists can raise)
+        if os.path.exists(previous) and not os.path.exists(target):
             previous.rename(target)
         shutil.rmtree(staging, ignore_errors=True)
         shutil.rmtree(previous, ignore_errors=True)

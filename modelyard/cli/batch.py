@@ -24,7 +24,7 @@ class Runner(NamedTuple):
     """A pipeline, wherever it runs."""
 
     config: Mapping[str, Any]
-    outcomes: Callable[[Iterable[Any], int], Generator[Any, None, None]]
+    outcomes: Callable[[Iterable[Any], int], Generator[Any]]
     """From inputs, and about how many there are, to their results or errors in order."""
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from modelyard.cli.console import emit_table, note
 from modelyard.errors import ConfigError, suggest
+from modelyard.runtime import graph_cache
 
 app = typer.Typer()
 
@@ -17,10 +19,6 @@ def show(context: typer.Context) -> None:
     """List the cached graphs."""
     if context.invoked_subcommand:
         return
-    from rich.filesize import decimal
-
-    from modelyard.runtime import graph_cache
-
     entries = sorted(graph_cache.entries(), key=lambda entry: (entry.source, entry.built))
     rows = [
         (entry.source, entry.graph, entry.precision, entry.device, decimal(entry.size), _when(entry.built))
@@ -36,10 +34,6 @@ def clear(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Only this model's graphs.")] = None,
 ) -> None:
     """Delete cached graphs. Each is built again when it is next needed."""
-    from rich.filesize import decimal
-
-    from modelyard.runtime import graph_cache
-
     entries = graph_cache.entries()
     if model is not None:
         names = {model, f"hf://{model}", f"modelscope://{model}", str(Path(model).resolve())}

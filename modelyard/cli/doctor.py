@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import typer
+from rich.filesize import decimal
 
 from modelyard import ModelyardError, __version__
 from modelyard.cli.console import Status, emit
+from modelyard.registry.plugins import load_plugins
+from modelyard.runtime import devices, graph_cache, library, resources
+from modelyard.runtime.library import installed_wheels
 
 LIBRARIES = ("numpy", "onnx", "tokenizers", "safetensors", "huggingface_hub", "modelscope-hub")
 EXTRAS = {"torch": ("torch", "transformers")}
@@ -35,14 +39,12 @@ def doctor() -> None:
 def _versions() -> Iterator[Finding]:
     yield Finding("modelyard", __version__)
     yield Finding("Python", f"{platform.python_version()} at {sys.executable}, on {platform.platform()}")
-    for library in LIBRARIES:
-        version = _version(library)
-        yield Finding(library, version or "not installed. Install modelyard again.", broken=version is None)
+    found = installed_wheels(LIBRARIES)
+    for name in LIBRARIES:
+        yield Finding(name, found.get(name, "not installed. Install modelyard again."), broken=name not in found)
 
 
 def _runtime() -> Iterator[Finding]:
-    from modelyard.runtime import library
-
     conflict = library.wheel_conflict()
     wheels = ", ".join(f"{name} {version}" for name, version in library.installed_wheels().items())
     yield Finding("runtime wheels", conflict or wheels or "none", broken=conflict is not None)
@@ -53,36 +55,30 @@ def _runtime() -> Iterator[Finding]:
         return
     yield Finding("providers", ", ".join(providers))
 
-    from modelyard.runtime import devices, threads
-
     problem = devices.gpu_problem()
     yield Finding("CUDA", f"not available: {problem}" if problem else "works")
     yield _kernels()
-    yield Finding("threads", str(threads.default_threads()))
+    yield Finding("threads", str(resources.default_threads()))
 
 
 def _kernels() -> Finding:
     from modelyard import kernels
 
     try:
-        name, library, reason = kernels.support()
+        name, loaded, reason = kernels.support()
     except ModelyardError as error:
         return Finding("kernels", str(error), broken=True)
-    return Finding("kernels", f"native, {name}: {reason}" if library else f"portable, which is slower: {reason}")
+    return Finding("kernels", f"native, {name}: {reason}" if loaded else f"portable, which is slower: {reason}")
 
 
 def _extras() -> Iterator[Finding]:
     for extra, packages in EXTRAS.items():
-        versions = {package: _version(package) for package in packages}
+        versions = installed_wheels(packages)
         installed = ", ".join(f"{package} {version}" for package, version in versions.items())
-        yield Finding(f"{extra} extra", installed if all(versions.values()) else "not installed (optional)")
+        yield Finding(f"{extra} extra", installed if len(versions) == len(packages) else "not installed (optional)")
 
 
 def _cache() -> Iterator[Finding]:
-    from rich.filesize import decimal
-
-    from modelyard.runtime import graph_cache
-
     root = graph_cache.root().absolute()
     existing = next(folder for folder in (root, *root.parents) if os.path.lexists(folder))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -93,20 +89,9 @@ def _cache() -> Iterator[Finding]:
 
 
 def _plugins() -> Iterator[Finding]:
-    from modelyard.registry.plugins import load_plugins
-
     plugins = load_plugins()
     if not plugins:
         yield Finding("plugins", "none")
     for plugin in plugins:
         name = f"{plugin.name} from {plugin.distribution}"
         yield Finding("plugin", f"{name}: {plugin.error}" if plugin.error else name, broken=plugin.error is not None)
-
-
-def _version(distribution: str) -> str | None:
-    from importlib import metadata
-
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None

@@ -1,14 +1,13 @@
 """`modelyard list`."""
 
 from modelyard.cli.console import emit, emit_table
+from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
+from modelyard.registry.plugins import load_plugins
+from modelyard.registry.tasks import task_named
 
 
 def list_registered() -> None:
     """List the tasks and the registered classes, with their owners."""
-    from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
-    from modelyard.registry.plugins import load_plugins
-    from modelyard.registry.tasks import task_named
-
     tasks = [(task, task_named(task).default_model or "none") for task in sorted(PIPELINES.modules)]
     emit_table(("Task", "Default model"), tasks)
     for registry, headings in (

@@ -11,7 +11,7 @@ from modelyard.config import check
 from modelyard.integrations.ray.cluster import connect
 from modelyard.integrations.ray.placement import Request
 from modelyard.integrations.ray.pool import Pool
-from modelyard.integrations.ray.recipe import Recipe
+from modelyard.integrations.ray.worker import Recipe
 
 
 @contextmanager

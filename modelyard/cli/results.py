@@ -6,7 +6,7 @@ The lines are the only record of progress, so a kill at any moment leaves nothin
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from modelyard.cli.console import to_json
 from modelyard.cli.rows import Row
-from modelyard.errors import ConfigError, ModelyardError, PipelineError, StorageError
+from modelyard.errors import ConfigError, ModelyardError, PipelineError, StorageError, os_errors_as
 
 FORMAT_VERSION = 1
 MANIFEST_SUFFIX = ".run.json"
@@ -32,22 +32,16 @@ class ResultsFile:
         self.first_failure: str | None = None
         self._size = 0  # of the whole lines
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[Any]:
         """Keep other runs out. The system frees the lock when its holder dies."""
-        lock = FileLock(self.path.with_name(f".{self.path.name}.lock"))
         with self._plain_errors():
             if self.path.exists() and not self.path.is_file():
                 raise ConfigError(f"--output must be a regular file, and {self.path} is not.")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(blocking=False)
+                return FileLock(self.path.with_name(f".{self.path.name}.lock")).acquire(blocking=False)
             except Timeout:
                 raise StorageError(f"Another run is writing {self.path}. Wait for it, or stop it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def resume(self, rows: Iterator[Row], source: Mapping[str, Any]) -> None:
         """Count the lines that an earlier run wrote, making sure that they answer the first of `rows`."""
@@ -128,14 +122,8 @@ class ResultsFile:
         if changes := list(_changes(section, manifest.get(section), json.loads(to_json(current)))):
             raise ConfigError(f"{self.path} comes from a different run: {'; '.join(changes)}. {_START_AFRESH}")
 
-    @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write {self.path}: {error.strerror}. Once that is fixed, the same command resumes."
-            ) from error
+    def _plain_errors(self) -> AbstractContextManager[None]:
+        return os_errors_as(StorageError, f"Cannot write {self.path}", "Once that is fixed, the same command resumes.")
 
 
 def _changes(path: str, old: Any, new: Any) -> Iterator[str]:

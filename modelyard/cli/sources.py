@@ -38,7 +38,7 @@ def _expand(argument: str, suffixes: Collection[str]) -> list[Source]:
     if argument == STDIN:
         return [Source(None, Path("stdin"))]
     path = Path(argument)
-    if not os.path.isdir(argument):  # noqa: PTH112  (Path's can raise)
+    if not os.path.isdir(argument):
         return [Source(path, Path(path.name), None if argument else "The name is empty.")]
     files = list(_walk(path))
     wanted = [file for file in files if file.error or file.relative.suffix.lower() in suffixes]

@@ -10,12 +10,12 @@ import typer
 
 from modelyard.cli.formats import Format
 from modelyard.cli.sources import Source
-from modelyard.errors import StorageError
+from modelyard.errors import StorageError, os_errors_as
 
 
 def format_named_by(output: Path | None) -> Format | None:
     """The format whose suffix `output` has, which makes it one file and not a folder."""
-    if output is None or os.path.isdir(output):  # noqa: PTH112  (Path's can raise)
+    if output is None or os.path.isdir(output):
         return None
     if output.suffix.lower() == ".jsonl":
         raise _refusal("a JSONL file goes with --input FILE. For these inputs, use --json and redirect stdout.")
@@ -39,11 +39,9 @@ def plan_targets(sources: Sequence[Source], output: Path, form: Format) -> dict[
         if (earlier := uses.setdefault(_key(target), use)) is not use:
             raise _refusal(f"{target} would be both {earlier} and {use}. Rename one, or run them apart.")
     for folder in {target.parent for target in targets.values()}:
-        try:  # now, and not after the first hour of work
+        with os_errors_as(StorageError, f"Cannot write {folder}"):  # now, and not after the first hour of work
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise StorageError(f"Cannot write {folder}: {error.strerror}.") from error
     return targets
 
 

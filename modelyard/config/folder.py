@@ -1,9 +1,9 @@
 """A model folder's `configuration.json`: ModelScope's file, to which a saved pipeline adds one section."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, field_validator
+from pydantic import BeforeValidator, field_validator
 
 from modelyard.config.loading import MACHINE_KEYS, Precision
 from modelyard.config.records import Record, check
@@ -31,15 +31,13 @@ class Saved(Record):
     export: Export | None = None
 
 
-class FolderConfig(Record):
+class FolderConfig(Record, extra="ignore"):
     """Someone else wrote this file, so keys with no meaning here are passed over, and nothing in it runs code."""
-
-    model_config = ConfigDict(extra="ignore")
 
     task: str | None = None
     model: dict[str, Any] = {}
     pipeline: dict[str, Any] = {}
-    preprocessor: list[dict[str, Any]] = []
+    preprocessor: Annotated[list[dict[str, Any]], BeforeValidator(preprocessor_steps)] = []
     modelyard: Saved | None = None
     plugins: Any = None
     allow_remote: Any = None
@@ -48,11 +46,6 @@ class FolderConfig(Record):
     @classmethod
     def _without_machine_keys(cls, value: Any) -> Any:
         return {k: v for k, v in value.items() if k not in MACHINE_KEYS} if isinstance(value, dict) else value or {}
-
-    @field_validator("preprocessor", mode="before")
-    @classmethod
-    def _preprocessors(cls, value: Any) -> Any:
-        return preprocessor_steps(value)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

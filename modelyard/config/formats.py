@@ -1,7 +1,9 @@
 """Parses a user's JSON, YAML or TOML config file."""
 
 import json
+import tomllib
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,6 @@ def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
-def _json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=unique_keys)
-
-
-def _toml(text: str) -> Any:
-    import tomllib
-
-    return tomllib.loads(text)
-
-
 def _yaml(text: str) -> Any:
     import yaml
 
@@ -46,7 +38,8 @@ def _yaml(text: str) -> Any:
         raise ValueError(error) from error
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {".json": _json, ".toml": _toml, ".yaml": _yaml, ".yml": _yaml}
+_json = partial(json.loads, object_pairs_hook=unique_keys)
+_PARSERS: dict[str, Callable[[str], Any]] = {".json": _json, ".toml": tomllib.loads, ".yaml": _yaml, ".yml": _yaml}
 SUFFIXES = frozenset(_PARSERS)
 
 

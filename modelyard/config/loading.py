@@ -100,7 +100,7 @@ def anchored_model(section: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def anchored_path(path: str | os.PathLike[str], folder: Path) -> str:
-    return str((folder / os.path.expanduser(path)).absolute())  # noqa: PTH111  (Path's can raise)
+    return str((folder / os.path.expanduser(path)).absolute())
 
 
 def _is_path(key: str, value: str | os.PathLike[str], folder: Path) -> bool:

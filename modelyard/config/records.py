@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from modelyard.errors import ConfigError, ModelyardError, suggest
 
 _Record = TypeVar("_Record")
+_adapter: Any = functools.cache(TypeAdapter)
 
 
 class Record(BaseModel):
@@ -58,32 +59,19 @@ def check(
     come later: only what is wrong with a given value counts, and no record is promised.
     """
     names = field_names(record)
-    unknown = [] if _takes_any_key(record) else [key for key in values if key not in names]
+    takes_any = getattr(record, "model_config", {}).get("extra") in ("ignore", "allow")
+    unknown = [] if takes_any else [key for key in values if key not in names]
     valid = [*names, *getattr(record, "neighbours", ())]
     problems = [f"unknown key '{prefix}{key}'. {suggest(key, valid)}" for key in unknown]
     made: Any = None
     try:
-        made = _adapter(cast(Any, record)).validate_python({k: v for k, v in values.items() if k not in unknown})
+        made = _adapter(record).validate_python({k: v for k, v in values.items() if k not in unknown})
     except ValidationError as invalid:
-        problems += [
-            describe_problem(problem, prefix) for problem in invalid.errors() if not (partial and _awaits(problem))
-        ]
+        counted = [each for each in invalid.errors() if not partial or (each["loc"] and each["type"] != "missing")]
+        problems += [describe_problem(problem, prefix) for problem in counted]
     if problems:
         raise error(f"{origin}: " + "\n  ".join(problems if len(problems) == 1 else ["", *problems]))
     return cast(_Record, made)
-
-
-def _awaits(problem: Mapping[str, Any]) -> bool:
-    return problem["type"] == "missing" or not problem["loc"]
-
-
-def _takes_any_key(record: type[Any]) -> bool:
-    return issubclass(record, BaseModel) and record.model_config.get("extra") in ("ignore", "allow")
-
-
-@functools.cache
-def _adapter(record: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(record)
 
 
 def describe_problem(problem: Mapping[str, Any], prefix: str) -> str:

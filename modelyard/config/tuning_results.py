@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's before 
 
 from modelyard.config.formats import unique_keys
 from modelyard.config.records import describe_problem
-from modelyard.errors import ConfigError
+from modelyard.errors import ConfigError, os_errors_as
 
 MAX_BYTES = 64 << 20
 
@@ -22,11 +22,8 @@ class TuningResults(TypedDict):
 
 
 def read_results(path: Path) -> list[TuningResults]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    with os_errors_as(ConfigError, f"Cannot read {path}"), path.open("rb") as file:
+        text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{path} is not a file of tuning results: it is larger than {MAX_BYTES >> 20} MiB.")
     return parse_results(text, str(path))

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from modelyard.config.formats import parse_file
 from modelyard.config.loading import anchored_model, anchored_path
@@ -34,6 +34,14 @@ class Megatron(Record):
         return self.world_size or self.tensor_model_parallel_size
 
 
+def preprocessor_steps(section: Any) -> list[Any]:
+    """A `preprocessor` section as a list. Of ModelScope's `{train, val}`, `val` is the one that serves inference."""
+    if isinstance(section, Mapping) and section.keys() <= {"train", "val"}:
+        section = section.get("val")
+    steps = [] if section is None else section if isinstance(section, list | tuple) else [section]
+    return [{"type": step} if isinstance(step, str) else step for step in steps]
+
+
 class UserConfig(Record):
     task: str | None = None
     name: str | None = None
@@ -41,7 +49,7 @@ class UserConfig(Record):
     imports: list[str] = []
     model: dict[str, Any] = {}
     pipeline: dict[str, Any] = {}
-    preprocessor: list[Any] = []  # each a mapping with a `type`, or a callable
+    preprocessor: Annotated[list[Any], BeforeValidator(preprocessor_steps)] = []  # mappings with a `type`, or callables
     framework: str | None = None  # ModelScope's configs have it; every graph here runs on ONNX Runtime
     megatron: dict[str, Any] = {}
 
@@ -57,19 +65,6 @@ class UserConfig(Record):
     @classmethod
     def _pipeline_by_name(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value or {}
-
-    @field_validator("preprocessor", mode="before")
-    @classmethod
-    def _preprocessors(cls, value: Any) -> Any:
-        return preprocessor_steps(value)
-
-
-def preprocessor_steps(section: Any) -> list[Any]:
-    """A `preprocessor` section as a list. Of ModelScope's `{train, val}`, `val` is the one that serves inference."""
-    if isinstance(section, Mapping) and section.keys() <= {"train", "val"}:
-        section = section.get("val")
-    steps = [] if section is None else section if isinstance(section, list | tuple) else [section]
-    return [{"type": step} if isinstance(step, str) else step for step in steps]
 
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[UserConfig, str]:

@@ -1,20 +1,15 @@
 """Beam search, with transformers' rules for ranking and for stopping."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from modelyard.generation.decoder import Logits
-from modelyard.generation.options import GenerationOptions
-from modelyard.generation.search import Search, StopCheck, check_best, log_softmax
+from modelyard.generation.search import Search, check_best, log_softmax
 
 
 class BeamSearch(Search):
-    def __init__(
-        self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
-    ) -> None:
-        super().__init__(prompt, options, max_length, stops)
-        self.width = options.num_beams
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.width = self.options.num_beams
         self._totals = np.zeros(1, np.float32)
 
     def advance(self, logits: Logits) -> list[int]:

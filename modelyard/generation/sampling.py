@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from modelyard.generation.decoder import Logits
 from modelyard.generation.options import GenerationOptions
-from modelyard.generation.search import Search, StopCheck, check_best, log_softmax
+from modelyard.generation.search import Search, check_best, log_softmax
 
 
 class Sampling(Search):
-    def __init__(
-        self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
-    ) -> None:
-        super().__init__(prompt, options, max_length, stops)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options = self.options
         self.width = options.num_return_sequences
         self._random = np.random.default_rng(options.seed) if options.samples else None
         self._scored = "num_return_sequences" in options.model_fields_set  # scores cost a softmax for each token

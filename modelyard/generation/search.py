@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from modelyard.errors import ConfigError, ModelError
 from modelyard.generation.decoder import Logits
 from modelyard.generation.options import GenerationOptions
-from modelyard.generation.rules import Rule, rules_for
+from modelyard.generation.rules import rules_for
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,22 +24,21 @@ class Hypothesis(NamedTuple):
     score: float
 
 
+@dataclass(eq=False)
 class Search(ABC):
     """Grows a prompt into finished hypotheses, one token a step."""
 
-    width: int
-    """The most sequences that are ever live at once."""
+    prompt: Sequence[int]
+    options: GenerationOptions
+    max_length: int
+    stops: StopCheck | None
 
-    def __init__(
-        self, prompt: Sequence[int], options: GenerationOptions, max_length: int, stops: StopCheck | None
-    ) -> None:
-        self.options = options
-        self.prompt_length = len(prompt)
-        self.max_length = max_length
-        self.rules: list[Rule] = rules_for(options, len(prompt), max_length)
-        self.live = [list(prompt)]
+    def __post_init__(self) -> None:
+        self.width = 1  # the most sequences that are ever live at once
+        self.prompt_length = len(self.prompt)
+        self.rules = rules_for(self.options, self.prompt_length, self.max_length)
+        self.live = [list(self.prompt)]
         self.finished: list[Hypothesis] = []  # best first
-        self._stops = stops
 
     @property
     def widest(self) -> int:
@@ -61,7 +61,7 @@ class Search(ABC):
         """The finished hypothesis, if the last token ends the sequence."""
         if tokens[-1] in self.options.eos_token_id:
             return Hypothesis(tokens[self.prompt_length : -1], "stop", score)
-        if self._stops is not None and self._stops(tokens):
+        if self.stops is not None and self.stops(tokens):
             return Hypothesis(tokens[self.prompt_length :], "stop", score)
         if len(tokens) >= self.max_length:
             return Hypothesis(tokens[self.prompt_length :], "length", score)

@@ -31,11 +31,11 @@ def new_graph(folder: Path, name: str) -> Iterator[Graph]:
 
 def join_files(folder: Path, name: str, *, required: bool) -> None:
     """Move a graph's weights into its own file. Where they do not fit, that is an error only if it is `required`."""
-    from modelyard.graphs.writer import embed_weights
+    import onnx
 
     graph, data = (folder / file for file in graph_files(name))
     if graph.stat().st_size + data.stat().st_size <= MAX_SINGLE_FILE:
-        embed_weights(graph)
+        graph.write_bytes(onnx.load(graph).SerializeToString())
         data.unlink()
     elif required:
         raise ConfigError("The weights pass the 2 GB that one ONNX file can hold. Export them as external data.")

@@ -34,11 +34,6 @@ def write_graph(graph: Graph, path: Path, data_name: str) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def embed_weights(path: Path) -> None:
-    """Rewrite a graph so that it holds its own weights."""
-    path.write_bytes(onnx.load(path).SerializeToString())
-
-
 def _node(node: Node) -> onnx.NodeProto:
     domain, _, op = node.op.rpartition(":")
     attributes: dict[str, Any] = {

@@ -5,10 +5,11 @@ import functools
 import os
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelyard.errors import ModelError
+from modelyard.errors import ModelError, os_errors_as
 from modelyard.hub.repository import stays_inside
 
 SUFFIX = ".onnx"
@@ -34,22 +35,15 @@ def read_model(path: Path) -> Any:
     import onnx
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-    try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not model.HasField("graph"):
-        raise ModelError(f"{path} is not an ONNX model. It may be cut short, or be a Git LFS pointer: fetch it again.")
-    return model
+    with os_errors_as(ModelError, f"Cannot read {path}"), suppress(DecodeError):
+        if (model := onnx.load_model(path, format="protobuf", load_external_data=False)).HasField("graph"):
+            return model
+    raise ModelError(f"{path} is not an ONNX model. It may be cut short, or be a Git LFS pointer: fetch it again.")
 
 
 def read_outline(path: Path) -> Outline:
-    try:
+    with os_errors_as(ModelError, f"Cannot read {path}"):
         stat = path.stat()
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
     return _outline(path.absolute(), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
@@ -88,7 +82,7 @@ def check_data_files(path: Path, names: tuple[str, ...]) -> None:
     """A link may lead only into the graph's folder, or to where the graph's own link leads, as in a hub's cache."""
     homes = path.parent.resolve(), path.resolve().parent
     for data in (path.parent / name for name in names):
-        if not os.path.isfile(data):  # noqa: PTH113  (Path.is_file can raise)
+        if not os.path.isfile(data):
             raise ModelError(f"{path} keeps weights in {data}, which is missing. Copy that file too.")
         if not any(map(data.resolve().is_relative_to, homes)):
             raise ModelError(f"{path} takes weights from {data}, a link that leads outside its folder. Use a copy.")

@@ -1,13 +1,13 @@
 """What the hubs share: parallel downloads, the notes kept beside them, and the wording of failures."""
 
 import errno
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from modelyard.errors import HubError, StorageError
+from modelyard.files import staged_file
 from modelyard.hub.repository import Repository, list_files
 
 CHECK_TIMEOUT = 3.0  # seconds that a cached model waits to hear whether it is up to date
@@ -107,13 +107,6 @@ def read_note(path: Path) -> str:
 
 def write_note(path: Path, text: str) -> None:
     """Replace a note in one step. A read-only cache, as in a container image, works without its notes."""
-    if read_note(path) == text:
-        return
-    aside = path.with_name(f".{uuid.uuid4().hex}")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            aside.write_text(text, encoding="utf-8")
-            aside.replace(path)
-        finally:
-            aside.unlink(missing_ok=True)
+    if read_note(path) != text:
+        with suppress(StorageError), staged_file(path) as staging:
+            staging.write_text(text, encoding="utf-8")

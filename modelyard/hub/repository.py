@@ -1,6 +1,7 @@
 """What every source of model files looks like to the rest of modelyard, and the sources on this machine."""
 
 import os
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -33,7 +34,14 @@ class Repository(ABC):
 
     def notice(self, names: Iterable[str]) -> None:
         """Add those of these files that are in `folder` to `files`, since a folder's listing goes only so deep."""
-        self.files |= {name for name in names if stays_inside(name) and os.path.isfile(self.folder / name)}  # noqa: PTH113
+        self.files |= {name for name in names if stays_inside(name) and os.path.isfile(self.folder / name)}
+
+    def copy(self, names: Iterable[str], target: Path) -> None:
+        """Copy those of these files that it has, and that `target` lacks."""
+        for name in self.files.intersection(names):
+            if not (target / name).exists():
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.folder / name, target / name)
 
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> None:

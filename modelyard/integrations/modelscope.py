@@ -67,7 +67,7 @@ class Bridge:
         chat = any(map(is_conversation, input if _is_batch(input) else [input]))
         return {"return_full_text": True, **options} if self._echoes and not chat else options
 
-    def _each(self, results: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    def _each(self, results: Generator[Any]) -> Generator[Any]:
         with contextlib.closing(results):
             yield from map(self._convert, results)
 
@@ -94,13 +94,13 @@ def _modelscope(module: str) -> Any:
 
 def _source(model: Any) -> Any:
     """A bare id that was given to ModelScope means a model on its hub."""
-    is_id = isinstance(model, str) and model.count("/") == 1 and model[0].isalnum() and not os.path.exists(model)  # noqa: PTH110
+    is_id = isinstance(model, str) and model.count("/") == 1 and model[0].isalnum() and not os.path.exists(model)
     return f"modelscope://{model}" if is_id else model
 
 
 def _names_this_bridge(model: Any) -> bool:
     """A folder's `pipeline.type` may be what led ModelScope here. It then means the task's usual pipeline."""
-    is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)  # noqa: PTH112
+    is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)
     return is_folder and FolderConfig.read(Path(model)).pipeline.get("type") == NAME
 
 
@@ -108,7 +108,7 @@ def _is_batch(input: Any) -> bool:
     return isinstance(input, list) and not is_conversation(input)
 
 
-def _abreast(streams: list[Generator[Any, None, None]]) -> Iterator[list[Any]]:
+def _abreast(streams: list[Generator[Any]]) -> Iterator[list[Any]]:
     """The latest chunk of every stream, for as long as any goes on."""
     latest: list[Any] = [None] * len(streams)
     with contextlib.ExitStack() as stack:

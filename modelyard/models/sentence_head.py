@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from modelyard.config import Record, check
 from modelyard.errors import ModelError
@@ -35,11 +35,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class _File(Record):
-    model_config = ConfigDict(extra="ignore")
-
-
-class SentenceSettings(_File):
+class SentenceSettings(Record, extra="ignore"):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     prompts: dict[str, str | None] = Field({}, validate_default=True)
@@ -68,7 +64,7 @@ class SentenceSettings(_File):
         return self
 
 
-class _Pooling(_File):
+class _Pooling(Record, extra="ignore"):
     pooling_mode: list[Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]] = ["mean"]
     include_prompt: bool = True
 
@@ -80,7 +76,7 @@ class _Pooling(_File):
         return {**config, "pooling_mode": [modes] if isinstance(modes, str) else modes}
 
 
-class _Step(_File):
+class _Step(Record, extra="ignore"):
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
 

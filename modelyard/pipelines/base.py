@@ -153,7 +153,7 @@ class Pipeline:
         results = self._results(inputs, call)
         return list(results) if isinstance(inputs, list) else results
 
-    def stream_generate(self, inputs: Any, **options: Any) -> Generator[Any, None, None]:
+    def stream_generate(self, inputs: Any, **options: Any) -> Generator[Any]:
         """Yield one input's result as it grows. The last chunk has every key of the plain result."""
         call = self._plan(options)
         if not is_one_input(inputs):
@@ -166,14 +166,14 @@ class Pipeline:
     async def acall(self, inputs: Any, **options: Any) -> Any:
         """A call that leaves the event loop free, and stops when cancelled. Any iterable gives a list."""
 
-        def work() -> Generator[Any, None, None]:
+        def work() -> Generator[Any]:
             result = self(inputs, **options)
             yield list(result) if isinstance(result, Generator) else result
 
         async with contextlib.aclosing(in_thread(work)) as results:
             return await anext(results)
 
-    def astream_generate(self, inputs: Any, **options: Any) -> AsyncGenerator[Any, None]:
+    def astream_generate(self, inputs: Any, **options: Any) -> AsyncGenerator[Any]:
         """`stream_generate`, for `async for`."""
         return in_thread(lambda: self.stream_generate(inputs, **options))
 
@@ -278,7 +278,7 @@ class Pipeline:
             self._default_call = call
         return call
 
-    def _results(self, inputs: Any, call: Call, *, numbered: bool = True) -> Generator[Any, None, None]:
+    def _results(self, inputs: Any, call: Call, *, numbered: bool = True) -> Generator[Any]:
         self._check_open()
         raising, reader = call.handling.on_error == "raise", Reader(inputs)
         items: Iterable[Any] = (attempt(self.preprocess, item, **call.preprocess) for item in reader)
@@ -290,7 +290,7 @@ class Pipeline:
                 yield result.at(place) if isinstance(result, Failure) and not raising else unwrap(result, place)
         reader.check()
 
-    def _outputs(self, items: Iterable[Any], call: Call) -> Generator[Any, None, None]:
+    def _outputs(self, items: Iterable[Any], call: Call) -> Generator[Any]:
         """Yield what `forward` gives for each item, or its `Failure`, in order."""
         size, options = call.handling.batch_size or self.batch_size or self.concurrency, call.forward
         if self.concurrency and calls.names(type(self).forward, "defer"):
@@ -322,7 +322,7 @@ class Pipeline:
         model = self.model
         return model.run_hook(hook, inputs, **options) if isinstance(model, Model) else hook(inputs, **options)
 
-    def _chunks(self, stream: Iterable[Any], call: Call) -> Generator[Any, None, None]:
+    def _chunks(self, stream: Iterable[Any], call: Call) -> Generator[Any]:
         chunk = None
         with contextlib.closing(stream) if isinstance(stream, Generator) else contextlib.nullcontext():
             for outputs in stream:
@@ -360,7 +360,7 @@ def _registered_as(cls: type) -> tuple[str | None, str | type]:
 
 
 def _repository_of(model: Any) -> Repository | None:
-    if isinstance(model, str | os.PathLike) and os.path.isdir(model):  # noqa: PTH112
+    if isinstance(model, str | os.PathLike) and os.path.isdir(model):
         return LocalFolder(model)
     return getattr(model, "repository", None)
 

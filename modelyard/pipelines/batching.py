@@ -100,7 +100,7 @@ class Job:
             self.engine.submit(request)
 
 
-def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any, None, None]:
+def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:
     """After each move, yield the earliest of `forward`'s outputs, until it `is_done`. Then the next takes its place.
 
     A move begins a job's next piece, or takes the next output, while fewer than `width()` requests are under way.

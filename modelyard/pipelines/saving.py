@@ -3,19 +3,20 @@
 import contextlib
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from modelyard.config import MACHINE_KEYS, FolderConfig
 from modelyard.config.folder import FILE_NAME, FORMAT_VERSION, Saved
-from modelyard.errors import ConfigError, ModelError, StorageError
+from modelyard.errors import ConfigError, ModelError, StorageError, os_errors_as
 from modelyard.files import staged_folder, write_json
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.models.source import folder_config_of
 from modelyard.preprocessors import Preprocessor
+
+Folder = str | os.PathLike[str]
 
 
 def describe(
@@ -41,36 +42,30 @@ def plain(value: Any) -> Any:
 
 
 def save(
-    folder: str | os.PathLike[str],
-    config: Mapping[str, Any],
-    model: Any,
-    repository: Repository | None,
-    steps: Sequence[Any],
+    folder: Folder, config: Mapping[str, Any], model: Any, repository: Repository | None, steps: Sequence[Any]
 ) -> None:
     if repository and folder_config_of(repository).export:
         raise ModelError(f"{repository.source} is an export, which has no source weights to save. Use export.")
     with _writing(folder, config, steps) as (staging, _):
         if repository:
-            _copy(repository, model.files(repository) if isinstance(model, Model) else repository.files, staging)
+            _present(repository).copy(
+                model.files(repository) if isinstance(model, Model) else repository.files, staging
+            )
 
 
 def export(
-    folder: str | os.PathLike[str],
-    config: Mapping[str, Any],
-    model: Any,
-    steps: Sequence[Any],
-    options: Mapping[str, Any],
+    folder: Folder, config: Mapping[str, Any], model: Any, steps: Sequence[Any], options: Mapping[str, Any]
 ) -> None:
     if not isinstance(model, Model):
         raise ModelError("This pipeline has no model, so there is no graph to export. Use save_pretrained.")
-    _check_present(model.repository)
+    _present(model.repository)
     with _writing(folder, config, steps, exporting=True) as (staging, saved):
         saved["export"] = model.export(staging, **options)
 
 
 @contextlib.contextmanager
 def _writing(
-    folder: str | os.PathLike[str], config: Mapping[str, Any], steps: Sequence[Any], *, exporting: bool = False
+    folder: Folder, config: Mapping[str, Any], steps: Sequence[Any], *, exporting: bool = False
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield a folder for the model's files, and the `modelyard` section. The preprocessors' files are added after."""
     target = Path(folder).expanduser().resolve()
@@ -89,21 +84,19 @@ def _writing(
         yield staging, saved
         for step in steps:
             if isinstance(step, Preprocessor) and (source := getattr(step, "model_dir", None)):
-                own = LocalFolder(source)
-                _copy(own, step.files(own), staging)
+                own = _present(LocalFolder(source))
+                own.copy(step.files(own), staging)
         saved["files"] = sorted({*_contents(staging), FILE_NAME})
         write_json(staging / FILE_NAME, {"framework": "onnx", **stored, "modelyard": saved})
 
 
 def _earlier_save(target: Path) -> Saved | None:
     """Only an empty folder, or one that holds nothing but an earlier save, is written over."""
-    try:
+    with os_errors_as(StorageError, f"Cannot write {target}"):
         if not target.exists():
             return None
         if not target.is_dir() or Path.cwd().is_relative_to(target):
             raise StorageError(f"Cannot write to {target}: it is a file, or the working directory. Name a new folder.")
-    except OSError as error:
-        raise StorageError(f"Cannot write {target}: {error.strerror}.") from error
     earlier = None
     with contextlib.suppress(ModelError):  # a file that cannot be read is someone else's
         earlier = FolderConfig.read(target).modelyard
@@ -116,14 +109,7 @@ def _contents(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()}
 
 
-def _check_present(repository: Repository) -> None:
+def _present(repository: Repository) -> Repository:
     if not repository.folder.is_dir():
         raise ModelError(f"Cannot write this pipeline: its source, {repository.folder}, is gone.")
-
-
-def _copy(repository: Repository, names: Iterable[str], staging: Path) -> None:
-    _check_present(repository)
-    for name in repository.files.intersection(names):
-        if not (staging / name).exists():
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(repository.folder / name, staging / name)
+    return repository

@@ -138,15 +138,11 @@ class DeviceBuffer(Buffer):
 
 @functools.cache
 def _pad_session(dtype: np.dtype[Any], device: Device) -> Session:
-    from onnx import TensorProto, helper
+    from onnx.parser import parse_model
 
-    element = helper.np_dtype_to_tensor_dtype(dtype)
-    source, target = (helper.make_tensor_value_info(name, element, None) for name in ("source", "target"))
-    pads = helper.make_tensor_value_info("pads", TensorProto.INT64, None)
-    graph = helper.make_graph(
-        [helper.make_node("Pad", ["source", "pads"], ["target"])], "copy", [source, pads], [target]
-    )
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    kind = "float" if dtype == np.float32 else dtype.name
+    graph = f"copy ({kind}[] source, int64[] pads) => ({kind}[] target) {{ target = Pad(source, pads) }}"
+    model = parse_model(f'<ir_version: 10, opset_import: ["": 18]> {graph}')
     return Session(model.SerializeToString(), device, LoadOptions(threads=1))
 
 

@@ -14,20 +14,13 @@ class Cancelled(BaseException):
     """Unwinds work that nobody waits for any more. Like KeyboardInterrupt, it is not an item's failure."""
 
 
-def cancellable_context() -> tuple[contextvars.Context, threading.Event]:
-    """A copy of the current context, and the event that makes `check` raise within it."""
-    context, event = contextvars.copy_context(), threading.Event()
-    context.run(_flag.set, event)
-    return context, event
-
-
 def check() -> None:
     event = _flag.get()
     if event is not None and event.is_set():
         raise Cancelled
 
 
-async def in_thread(start: Callable[[], Generator[Any, None, None]]) -> AsyncGenerator[Any, None]:
+async def in_thread(start: Callable[[], Generator[Any]]) -> AsyncGenerator[Any]:
     """Iterate a blocking generator. When the reader is cancelled or leaves, the work stops at its next step.
 
     Each one gets a thread of its own: a shared pool would cap how many requests can join the engine's batch.
@@ -35,16 +28,14 @@ async def in_thread(start: Callable[[], Generator[Any, None, None]]) -> AsyncGen
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
-    def values() -> Generator[Any, None, None]:
+    def values() -> Generator[Any]:
         yield from start()
 
-    def advance() -> Any:
-        return next(generator, _END)
-
-    context, cancelled = cancellable_context()
+    context, cancelled = contextvars.copy_context(), threading.Event()
+    context.run(_flag.set, cancelled)
     generator, worker = values(), ThreadPoolExecutor(1, thread_name_prefix="modelyard")
     try:
-        while (value := await asyncio.wrap_future(worker.submit(context.run, advance))) is not _END:
+        while (value := await asyncio.wrap_future(worker.submit(context.run, next, generator, _END))) is not _END:
             yield value
     finally:
         cancelled.set()

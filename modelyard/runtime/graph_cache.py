@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from modelyard.errors import ModelError, StorageError
+from modelyard.errors import ModelError, StorageError, os_errors_as
 from modelyard.files import STAGING_SUFFIX, read_settings, staged_folder, write_json
 
 _MANIFEST = "manifest.json"
@@ -100,11 +100,9 @@ def _locked(slot: str) -> Iterator[None]:
     from filelock import FileLock
 
     with contextlib.ExitStack() as stack:
-        try:
+        with os_errors_as(StorageError, f"Cannot write to the graph cache {root()}", _ADVICE):
             _graphs().mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(_graphs() / f"{slot}.lock"))
-        except OSError as error:
-            raise StorageError(f"Cannot write to the graph cache {root()}: {error.strerror}. {_ADVICE}") from error
         yield
 
 

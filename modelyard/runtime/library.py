@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from modelyard.errors import DeviceError
@@ -30,11 +31,12 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
-def installed_wheels() -> dict[str, str]:
+def installed_wheels(names: Iterable[str] = WHEELS) -> dict[str, str]:
+    """The version of each that is installed."""
     from importlib import metadata
 
     versions = {}
-    for name in WHEELS:
+    for name in names:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

@@ -9,9 +9,8 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from modelyard.preprocessors.audio.languages import LANGUAGES
-from modelyard.server.bodies import Parameters, json_response, new_router
+from modelyard.server.bodies import EventStream, Parameters, json_response, new_router
 from modelyard.server.errors import ApiError, naming
-from modelyard.server.events import EventStream
 from modelyard.server.served import Service, TheService, only
 from modelyard.subtitles import to_srt, to_vtt
 
@@ -129,7 +128,7 @@ async def _answer(
     return json_response(_verbose(result, options).model_dump(exclude_none=True))
 
 
-async def _events(chunks: AsyncGenerator[Any, None]) -> AsyncGenerator[dict[str, Any], None]:
+async def _events(chunks: AsyncGenerator[Any]) -> AsyncGenerator[dict[str, Any]]:
     text = ""
     async with aclosing(chunks):
         async for chunk in chunks:

@@ -9,10 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from modelyard.server import bounds
-from modelyard.server.bodies import Neutral, Parameters
+from modelyard.server.bodies import Neutral, Parameters, merged
 from modelyard.server.bounds import Limits
 from modelyard.server.errors import ApiError, naming
-from modelyard.server.events import merged
 from modelyard.server.served import Served
 
 FinishReason = Literal["stop", "length"]
@@ -116,7 +115,7 @@ class Choices:
 
     async def events(
         self, heading: Mapping[str, Any], piece: Callable[[int, str, FinishReason | None], list[dict[str, Any]]]
-    ) -> AsyncGenerator[dict[str, Any], None]:
+    ) -> AsyncGenerator[dict[str, Any]]:
         """`piece` takes a choice's index, its new text and its end, and returns the `choices` entry of each event."""
         with_usage = bool(self._request.stream_options and self._request.stream_options.include_usage)
         heading = {**heading, "usage": None} if with_usage else heading

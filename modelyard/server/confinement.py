@@ -73,7 +73,7 @@ class Confinement:
         """Inputs pass if only the classes that declared them as text will see them."""
         for text in (*(() if self._reads_text else inputs), *options) if self.applies else ():
             # The shape is tested first, so that the answer never tells what exists outside the working directory.
-            if _ADDRESS.match(text) or (len(text) <= _PATH_CHARACTERS and os.path.isfile(text.strip())):  # noqa: PTH113
+            if _ADDRESS.match(text) or (len(text) <= _PATH_CHARACTERS and os.path.isfile(text.strip())):
                 raise InputError(
                     f"{text[:80]!r} could be taken for a path or a URL, which a request may not name. "
                     f'Send a file\'s content as {{"base64": "..."}}. {_WAY_OUT}'

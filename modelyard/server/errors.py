@@ -43,7 +43,8 @@ class ApiError(HTTPException):
     ) -> None:
         super().__init__(status, message, headers)
         kind = _TYPES.get(status, "invalid_request_error")
-        self.body = ErrorBody(error=Problem(message=_quotable(message), type=kind, param=param, code=code))
+        quotable = message[:MAX_MESSAGE].encode(errors="replace").decode()
+        self.body = ErrorBody(error=Problem(message=quotable, type=kind, param=param, code=code))
 
     def response(self) -> Response:
         return Response(self.body.model_dump_json(), self.status_code, self.headers, "application/json")
@@ -87,7 +88,3 @@ def _invalid(problem: Mapping[str, Any]) -> ApiError:
     if problem["type"] == "unsupported_parameter":
         return ApiError(f"'{param}' {problem['msg']}", param, code="unsupported_parameter")
     return ApiError(f"'{param}': {problem['msg'].removeprefix('Value error, ')}.", param, code="invalid_value")
-
-
-def _quotable(message: str) -> str:
-    return message[:MAX_MESSAGE].encode(errors="replace").decode()

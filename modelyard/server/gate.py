@@ -127,17 +127,17 @@ class Gate:
             self._admitted.remove(client)
 
 
+@dataclass(eq=False)
 class _Client:
     """The other end of one request."""
 
-    def __init__(self, headers: Headers, receive: Receive, send: Send, limits: Limits) -> None:
-        self.headers = headers
-        self.status: int | None = None
-        self.answered = False
-        self._receive = receive
-        self._send = send
-        self._limits = limits
-        self._body: list[bytes] = []
+    headers: Headers
+    _receive: Receive
+    _send: Send
+    _limits: Limits
+    status: int | None = None
+    answered: bool = False
+    _body: list[bytes] = field(default_factory=list)
 
     async def read_body(self) -> None:
         is_upload = self.headers.get("content-type", "").lower().startswith("multipart/form-data")

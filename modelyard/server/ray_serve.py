@@ -4,7 +4,6 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from modelyard.errors import require
 from modelyard.integrations.ray.cluster import import_ray
 from modelyard.pipelines.builder import Config, build_pipeline
 from modelyard.runtime.resources import keep_to_share
@@ -16,8 +15,7 @@ def deployment(
     *configs: Config, replicas: int = 2, cpus: int = 1, limits: Limits | None = None, allow_no_key: bool = False
 ) -> Any:
     """A deployment whose replicas each build these pipelines, and run them on `cpus` threads."""
-    import_ray()
-    serve = require("ray.serve", extra="ray", purpose="Serving on Ray")
+    serve = import_ray("ray.serve")
     queue = (limits or Limits()).queue
 
     def build() -> FastAPI:

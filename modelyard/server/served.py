@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -76,10 +76,10 @@ class Served:
     def longest_audio(self, limits: Limits) -> float:
         return min(limits.audio_seconds, self.defaults.get("max_duration") or limits.audio_seconds)
 
-    def call(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+    def call(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any]:
         """A stream of one value: the plain result."""
 
-        def work() -> Generator[Any, None, None]:
+        def work() -> Generator[Any]:
             self._screen(inputs, options)
             result = self.pipe(inputs, **options)
             for each in result if isinstance(result, list) else [result]:
@@ -88,18 +88,15 @@ class Served:
 
         return self._in_thread(work)
 
-    def stream(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
-        def work() -> Generator[Any, None, None]:
+    def stream(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any]:
+        def work() -> Generator[Any]:
             self._screen(inputs, options)
             start, chunk = time.perf_counter(), None
-            chunks = self.pipe.stream_generate(inputs, **options)
-            try:
+            with closing(self.pipe.stream_generate(inputs, **options)) as chunks:
                 for number, chunk in enumerate(chunks):
                     if not number:
                         self._metrics.first_chunk.labels(self.name).observe(time.perf_counter() - start)
                     yield chunk
-            finally:
-                chunks.close()
             self._count(chunk)
 
         return self._in_thread(work)
@@ -111,8 +108,8 @@ class Served:
     def count_tokens(self, kind: str, count: int) -> None:
         self._metrics.tokens.labels(self.name, kind).inc(count)
 
-    def _in_thread(self, work: Callable[[], Generator[_Value, None, None]]) -> AsyncGenerator[_Value, None]:
-        def confined() -> Generator[_Value, None, None]:
+    def _in_thread(self, work: Callable[[], Generator[_Value]]) -> AsyncGenerator[_Value]:
+        def confined() -> Generator[_Value]:
             self.calls.add(call := object())
             try:
                 with self.confinement.running():
@@ -133,7 +130,7 @@ class Served:
                 self.count_tokens("completion", written)
 
 
-async def only(stream: AsyncGenerator[_Value, None]) -> _Value:
+async def only(stream: AsyncGenerator[_Value]) -> _Value:
     async with aclosing(stream):
         [value] = [each async for each in stream]
     return value

@@ -14,8 +14,7 @@ from modelyard.errors import ConfigError, InputError, MissingExtraError, Modelya
 from modelyard.integrations.ray import start_local
 from modelyard.integrations.ray.layouts import Columns, Pickles
 from modelyard.integrations.ray.placement import Request, place
-from modelyard.integrations.ray.recipe import Recipe
-from modelyard.integrations.ray.worker import Ledger
+from modelyard.integrations.ray.worker import Ledger, Recipe
 from tests.isolation import run_python
 
 CPUS = [{"CPU": 4.0}, {"CPU": 3.0}]

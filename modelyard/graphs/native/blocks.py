@@ -19,10 +19,8 @@ def layer_bytes(heads: int, size: int, dtype: DTypeLike) -> int:
 def write_layers(cache: Array, blocks: Sequence[int], tensors: Sequence[Array] | Array) -> None:
     """Store each layer's keys and then its values, all [heads, positions, size], in some rows of the cache."""
     heads, length, size = tensors[0].shape
-    stride, padding = (
-        layer_bytes(heads, size, tensors[0].dtype),
-        [(0, 0), (0, -length % POSITIONS), (0, -size % _FEATURES)],
-    )
+    stride = layer_bytes(heads, size, tensors[0].dtype)
+    padding = [(0, 0), (0, -length % POSITIONS), (0, -size % _FEATURES)]
     for number, tensor in enumerate(tensors):
         layer, is_value = divmod(number, 2)
         by_block = np.pad(tensor, padding).reshape(heads, len(blocks), POSITIONS, -1, _FEATURES)

@@ -5,7 +5,6 @@
 """
 
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 
@@ -31,8 +30,7 @@ _FLOATS = ("alpha", "epsilon", "scale", "soft_cap")
 
 def fuse(graph: Graph) -> None:
     """A fused node takes the place of the last of its parts. The others are left with no reader, and are dropped."""
-    rules: tuple[Callable[[Node, _Readers], None], ...] = (_activation, _gate, _residual, _norm)
-    for rule in rules:
+    for rule in (_activation, _gate, _residual, _norm):
         graph.drop_unused()
         readers = _Readers(graph)
         for node in graph.nodes:
@@ -51,12 +49,8 @@ class _Readers:
 
 
 def _become(node: Node, linear: Node) -> None:
-    node.op, node.name, node.inputs, node.attributes = (
-        LINEAR,
-        linear.name,
-        linear.inputs.copy(),
-        linear.attributes.copy(),
-    )
+    node.op, node.name = LINEAR, linear.name
+    node.inputs, node.attributes = linear.inputs.copy(), linear.attributes.copy()
 
 
 def _activation(node: Node, readers: _Readers) -> None:
@@ -71,17 +65,12 @@ def _activation(node: Node, readers: _Readers) -> None:
 def _gate(node: Node, readers: _Readers) -> None:
     for first, second in _both_orders(node, "Mul"):
         gate, up = readers.private(first, LINEAR), readers.private(second, LINEAR)
-        if (
-            not gate
-            or not up
-            or gate.inputs[_X] is not up.inputs[_X]
-            or any([*gate.inputs[_GATED:], *up.inputs[_GATED:]])
-        ):
-            continue
-        if up.attributes == {key: gate.attributes[key] for key in ("format", "features")}:  # alike, and not activated
-            _become(node, gate)
-            node.inputs[_GATED] = up.inputs[_WEIGHTS]
-            return
+        if gate and up and gate.inputs[_X] is up.inputs[_X] and not any(gate.inputs[_GATED:] + up.inputs[_GATED:]):
+            plain = {key: gate.attributes[key] for key in ("format", "features")}
+            if up.attributes == plain:  # alike, and not activated
+                _become(node, gate)
+                node.inputs[_GATED] = up.inputs[_WEIGHTS]
+                return
 
 
 def _residual(node: Node, readers: _Readers) -> None:
@@ -155,14 +144,9 @@ def _steps_node(graph: Graph, run: list[Node], outputs: list[str]) -> Node:
     inputs = [value for name, value in read.items() if name not in results]
     slots = {name: slot for slot, name in enumerate([*(value.name for value in inputs), *results], 1)}
     places = {name: place for place, name in enumerate(outputs)}
-    rows = [
-        step_row(
-            node.op,
-            places.get(node.outputs[0], -1),
-            [slots[value.name] if value else -1 for value in node.inputs],
-            node.attributes,
-        )
-        for node in run
-    ]
+    rows = []
+    for node in run:
+        sources = [slots[value.name] if value else -1 for value in node.inputs]
+        rows.append(step_row(node.op, places.get(node.outputs[0], -1), sources, node.attributes))
     name = graph.unique(f"{run[0].name}..{run[-1].name}")
     return Node("modelyard:Steps", name, [graph.constant(np.stack(rows), "steps"), *inputs], outputs, {})

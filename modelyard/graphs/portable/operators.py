@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Array, Value
-from modelyard.graphs.heads import Heads, Scoring
 from modelyard.graphs.portable.attention import CachedAttention, CrossAttention, FullAttention
 from modelyard.graphs.portable.products import RowProducts, block_product, float_product
 from modelyard.graphs.precision import Role, Target
@@ -14,12 +13,12 @@ class PortableOperators:
     def __init__(self, batch: Batch, target: Target) -> None:
         self._batch, self._graph, self._target = batch, batch.graph, target
         self._row_product = RowProducts(batch.graph)
-        self._self_attention: CachedAttention | FullAttention
+        self.attention: CachedAttention | FullAttention
         if isinstance(batch, DecoderBatch):
-            self._self_attention, self._cross_attention = CachedAttention(batch), CrossAttention(batch)
+            self.attention, self.cross_attention = CachedAttention(batch), CrossAttention(batch)
         else:
             assert isinstance(batch, EncoderBatch | FrameBatch)
-            self._self_attention = FullAttention(batch, target)
+            self.attention = FullAttention(batch, target)
 
     def product(self, x: Value, weight: Array, bias: Array | None, name: str, role: Role, shift: Array | None) -> Value:
         if shift is not None:
@@ -44,12 +43,6 @@ class PortableOperators:
         addition.attributes = {"epsilon": epsilon}
         addition.outputs = [addition.name, "", "", x.name]
         return Value(self._graph, addition.name, x.dtype, x.width, addition)
-
-    def attention(self, qkv: Sequence[Value], heads: Heads, name: str, scoring: Scoring) -> Value:
-        return self._self_attention(qkv, heads, name, scoring)
-
-    def cross_attention(self, queries: Value, heads: Heads, name: str, length: int | None) -> Value:
-        return self._cross_attention(queries, heads, name, length)
 
     def distance_bias(self, table: Array, name: str) -> Value:
         graph, reach = self._graph, len(table) // 2

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +24,11 @@ def float_product(x: Value, weight: Array, bias: Value | None, name: str) -> Val
 def block_product(x: Value, weight: Array, bias: Value | None, name: str, bits: int) -> Value:
     """The quickest for a few tokens, where the time goes on reading the weights."""
     graph, (width, depth) = x.graph, weight.shape
-    levels, scales = round_blocks(weight, bits)
+    levels, scales = _in_parts(round_blocks, weight, bits)
     stored = graph.constant(levels, name), graph.constant(scales.astype(x.dtype), f"{name}.scales")
     # Level 4 rounds activations to 8 bits, block by block. Without it a CPU is up to 50 times slower.
     layout = {"K": depth, "N": width, "bits": bits, "block_size": BLOCK_SIZES[bits], "accuracy_level": 4}
     return graph.op("com.microsoft:MatMulNBits", x, *stored, None, None, bias, name=name, width=width, **layout)
-
-
-class _Rows(NamedTuple):
-    levels: Value
-    scales: Value
 
 
 class RowProducts:
@@ -48,29 +43,20 @@ class RowProducts:
         self._rounded = functools.cache(self._round)  # layers that read the same value share it
 
     def __call__(self, x: Value, weight: Array, bias: Value | None, name: str) -> Value:
-        graph, rows = self._graph, self._rounded(x)
-        levels, scales = round_rows(weight, _rotation(x))
-        result = graph.op(
-            "com.microsoft:MatMulIntegerToFloat",
-            rows.levels,
-            graph.constant(levels.T, name),
-            rows.scales,
-            graph.constant(scales, f"{name}.scales"),
-            self._grid[1],
-            name=name,
-            dtype=np.float32,
-            width=len(weight),
-        )
+        graph, (x_levels, x_scales) = self._graph, self._rounded(x)
+        levels, scales = _in_parts(round_rows, weight, _rotation(x))
+        inputs = x_levels, graph.constant(levels.T, name), x_scales, graph.constant(scales, f"{name}.scales")
+        op, (_, zero) = "com.microsoft:MatMulIntegerToFloat", self._grid
+        result = graph.op(op, *inputs, zero, name=name, dtype=np.float32, width=len(weight))
         return result if bias is None else result + bias  # the operator would add it before the rows' scales apply
 
-    def _round(self, x: Value) -> _Rows:
+    def _round(self, x: Value) -> tuple[Value, Value]:
+        """Its levels, and a scale for each token."""
         graph, rotation, (step, zero) = self._graph, _rotation(x), self._grid
         groups = graph.op("Reshape", x, graph.ints([-1, len(rotation)]))
         x = graph.op("Reshape", graph.op("MatMul", groups, graph.constant(rotation)), graph.ints([-1, x.width or 0]))
         largest = graph.op("ReduceMax", graph.op("Abs", x), graph.ints([1]))
-        return _Rows(
-            graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero, dtype=np.uint8), largest * step
-        )
+        return graph.op("QuantizeLinear", graph.op("Div", x, largest), step, zero, dtype=np.uint8), largest * step
 
     @functools.cached_property
     def _grid(self) -> tuple[Value, Value]:
@@ -91,23 +77,14 @@ def _rotation(x: Value) -> Array:
     return hadamard(math.gcd(_MIXED, x.width or 1))
 
 
-def round_blocks(weight: Array, bits: int) -> tuple[Array, Array]:
-    """In MatMulNBits' layout: [out, blocks, bytes], and a scale for each block."""
-    return _in_parts(functools.partial(_round_blocks, bits=bits), weight)
-
-
-def round_rows(weight: Array, rotation: Array) -> tuple[Array, Array]:
-    """Signed bytes, and a scale for each row, after each run of neighbouring inputs has gone through `rotation`."""
-    return _in_parts(functools.partial(_round_rows, rotation=rotation), weight)
-
-
-def _in_parts(convert: Callable[[Array], tuple[Array, Array]], weight: Array) -> tuple[Array, Array]:
+def _in_parts(convert: Callable[..., tuple[Array, Array]], weight: Array, setting: Any) -> tuple[Array, Array]:
     rows = 1024  # at a time, so that the temporaries stay in the processor's cache
-    parts = [convert(weight[start : start + rows].astype(np.float32)) for start in range(0, len(weight), rows)]
+    parts = [convert(weight[row : row + rows].astype(np.float32), setting) for row in range(0, len(weight), rows)]
     return np.concatenate([levels for levels, _ in parts]), np.concatenate([scales for _, scales in parts])
 
 
-def _round_blocks(weight: Array, bits: int) -> tuple[Array, Array]:
+def round_blocks(weight: Array, bits: int) -> tuple[Array, Array]:
+    """In MatMulNBits' layout: [out, blocks, bytes], and a scale for each block."""
     blocks = np.pad(weight, [(0, 0), (0, -weight.shape[1] % BLOCK_SIZES[bits])])
     blocks = blocks.reshape(len(weight), -1, BLOCK_SIZES[bits])
     zero = 1 << (bits - 1)
@@ -121,7 +98,8 @@ def _round_blocks(weight: Array, bits: int) -> tuple[Array, Array]:
     return levels, scales[..., 0]
 
 
-def _round_rows(weight: Array, rotation: Array) -> tuple[Array, Array]:
+def round_rows(weight: Array, rotation: Array) -> tuple[Array, Array]:
+    """Signed bytes, and a scale for each row, after each run of neighbouring inputs has gone through `rotation`."""
     rotated = (weight.reshape(-1, len(rotation)) @ rotation).reshape(weight.shape)
     scales = np.abs(rotated).max(axis=1, keepdims=True) / 127
     return np.rint(rotated / np.where(scales == 0, 1, scales)).astype(np.int8), scales[:, 0]

@@ -15,9 +15,9 @@ CONNECT_SECONDS = 10
 _MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
-def import_ray() -> Any:
+def import_ray(module: str = "ray") -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    return require("ray", extra="ray", purpose="Running on Ray")
+    return require(module, extra="ray", purpose="Running on Ray")
 
 
 def start_local(*, object_store_memory: int = OBJECT_STORE_BYTES, **options: Any) -> Any:

@@ -5,11 +5,10 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from modelyard.config import check
-from modelyard.errors import ConfigError, ModelError, ModelyardError, PipelineError, require
+from modelyard.errors import ConfigError, ModelError, ModelyardError, PipelineError
 from modelyard.integrations.ray.cluster import import_ray, start_local
 from modelyard.integrations.ray.placement import Request, place
-from modelyard.integrations.ray.recipe import Recipe
-from modelyard.integrations.ray.worker import Layout, Ledger, PipelineActor, resolved_config
+from modelyard.integrations.ray.worker import Ledger, PipelineActor, Recipe, resolved_config
 
 ROWS_PER_CALL = 64
 
@@ -38,7 +37,7 @@ def map_pipeline(
         num_gpus: For each actor. Unset, 1 if the device is "cuda", or is "auto" on a cluster that has GPUs.
         rows_per_call: How many rows an actor hands to its pipeline at once, and runs again if it dies.
     """
-    data = _import_ray_data()
+    data = import_ray("ray.data")
     from modelyard.integrations.ray.layouts import Columns
 
     if not isinstance(dataset, data.Dataset):
@@ -57,7 +56,7 @@ class Pool:
     """Places the actors, and tries the recipe on a worker. `config` is what it resolved to, and what they all load."""
 
     def __init__(self, recipe: Recipe, request: Request, *, spare: bool = False, reads: bool = False) -> None:
-        _import_ray_data()
+        import_ray("ray.data")
         self._ray = ray = import_ray()
         if not ray.is_initialized():
             start_local()
@@ -71,7 +70,7 @@ class Pool:
         self._resources = {"num_cpus": self._placement.num_cpus, "num_gpus": self._placement.num_gpus}
         self.config = self._try(recipe)
 
-    def map(self, dataset: Any, layout: Layout, rows_per_call: int, actors: int | None = None) -> Any:
+    def map(self, dataset: Any, layout: Any, rows_per_call: int, actors: int | None = None) -> Any:
         here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
         ledger = self._ray.remote(num_cpus=0, label_selector=here)(Ledger).remote()
         return dataset.map_batches(
@@ -83,7 +82,7 @@ class Pool:
             **self._resources,
         )
 
-    def outcomes(self, inputs: Iterable[Any], count: int) -> Generator[Any, None, None]:
+    def outcomes(self, inputs: Iterable[Any], count: int) -> Generator[Any]:
         """The result or error of each input, in order. There are about `count` inputs."""
         from modelyard.integrations.ray.layouts import Pickles
 
@@ -112,8 +111,3 @@ class Pool:
             raise
         except self._ray.exceptions.RayError as error:
             raise ModelError(f"A Ray worker died while it loaded the pipeline: {error}") from error
-
-
-def _import_ray_data() -> Any:
-    import_ray()
-    return require("ray.data", extra="ray", purpose="Running on Ray")

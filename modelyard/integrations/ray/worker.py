@@ -1,21 +1,89 @@
-"""What runs in Ray's worker processes."""
+"""What runs in Ray's worker processes, and the recipe that they build their pipeline from."""
 
 import hashlib
 import os
 import pickle
 from collections import Counter
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
+from modelyard.config import read_config
 from modelyard.errors import ModelyardError, PipelineError
 from modelyard.integrations.ray.cluster import import_ray
 from modelyard.integrations.ray.placement import Placement
-from modelyard.integrations.ray.recipe import Recipe
-from modelyard.pipelines import Pipeline
-from modelyard.registry.tasks import task_named
+from modelyard.pipelines import Pipeline, build_pipeline
+from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
+from modelyard.registry.tasks import DECLARED, task_named
 from modelyard.runtime.resources import keep_to_share
 from modelyard.tasks import Inputs
 
+_REGISTRIES = (PIPELINES, MODELS, PREPROCESSORS)
+_PATH_KEYS = ("source", "draft_model", "tuning_results")
+
 MAX_DEATHS = 2  # one may be the machine's fault
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What another process, perhaps on another machine, needs to build a pipeline."""
+
+    imports: list[str]
+    payload: bytes  # pickled apart, since its classes may come from modules that only `imports` can find
+    device: Any
+    threads: Any
+
+    @classmethod
+    def of(cls, config: Any = None, **keywords: Any) -> Self:
+        """Takes the keywords of `build_pipeline`. A config file is read here, and need exist nowhere else."""
+        user, _ = read_config(config)
+        config = {key: value for key, value in user if key in user.model_fields_set}
+        if user.model:
+            config["model"] = _anchored_section(user.model)
+        arguments = {**_anchored_section(keywords), "model": _anchored(keywords.get("model")), "config": config}
+        words = set(_words(arguments))
+        words |= {str(task_named(word).name) for word in words}
+        tasks = {name: task for name, task in DECLARED.items() if name in words}
+        payload = import_ray().cloudpickle.dumps((arguments, tasks, list(_classes(words))))
+        device, threads = keywords.get("device") or user.device, keywords.get("threads") or user.model.get("threads")
+        return cls(user.imports, payload, device, threads)
+
+    def build(self) -> Pipeline:
+        read_config({"imports": self.imports})
+        arguments, tasks, classes = pickle.loads(self.payload)
+        for number, group, name, registered in classes:
+            _REGISTRIES[number].register_module(group, name, registered, force=True)
+        DECLARED.update(tasks)
+        return build_pipeline(**arguments)
+
+
+def _anchored(source: Any) -> Any:
+    """Workers have working directories of their own."""
+    if isinstance(source, Mapping):
+        return _anchored_section(source)
+    is_here = isinstance(source, str | os.PathLike) and os.path.exists(source)
+    return str(Path(source).absolute()) if is_here else source
+
+
+def _anchored_section(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _anchored(value) if key in _PATH_KEYS else value for key, value in section.items()}
+
+
+def _classes(words: set[str]) -> Iterator[tuple[int, str, str, Any]]:
+    """The registered classes that a config may mean. Those of a script or a notebook pickle as their code."""
+    for number, registry in enumerate(_REGISTRIES):
+        for entry in registry.entries():
+            if words & {entry.group, entry.name}:
+                yield number, entry.group, entry.name, registry.get(entry.name, entry.group)
+
+
+def _words(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _words(part)
 
 
 class Ledger:
@@ -39,17 +107,10 @@ class Ledger:
         del self._held[worker]
 
 
-class Layout(Protocol):
-    """Where an Arrow table has its inputs, and how it takes their outcomes: each a result or a ModelyardError."""
-
-    def read(self, batch: Any, *, arrays: bool = True) -> list[Any]:
-        """`arrays` says whether Arrow's lists of numbers become arrays."""
-
-    def write(self, batch: Any, outcomes: list[Any]) -> Any: ...
-
-
 class PipelineActor:
-    def __init__(self, recipe: Recipe, placement: Placement, layout: Layout, ledger: Any) -> None:
+    """`layout`, one of `layouts`, reads a table's inputs and writes their outcomes: results or ModelyardErrors."""
+
+    def __init__(self, recipe: Recipe, placement: Placement, layout: Any, ledger: Any) -> None:
         self._pipe = _load(recipe, placement)
         self._layout = layout
         # A graph gives plain numbers its own types, and refuses the float64 and int64 arrays that Arrow would make.
@@ -66,7 +127,9 @@ class PipelineActor:
         work = hashlib.sha256(pickle.dumps(inputs)).digest()
         if self._ray.get(self._ledger.hold.remote(self._id, work)) < MAX_DEATHS:
             # An iterator, since a list of messages would be taken for one conversation.
-            outcomes = list(map(_unnumbered, self._pipe(iter(inputs), on_error="return")))
+            outcomes = list(self._pipe(iter(inputs), on_error="return"))
+            for error in (outcome for outcome in outcomes if isinstance(outcome, ModelyardError)):
+                error.index = None  # a place in a batch means nothing to the user
             self._ledger.release.remote(self._id)
             return outcomes
         self._ledger.release.remote(self._id)
@@ -86,9 +149,3 @@ def _load(recipe: Recipe, placement: Placement) -> Pipeline:
     if not placement.num_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return recipe.build()
-
-
-def _unnumbered(outcome: Any) -> Any:
-    if isinstance(outcome, ModelyardError):
-        outcome.index = None  # a place in a batch means nothing to the user
-    return outcome

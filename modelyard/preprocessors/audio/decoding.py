@@ -57,7 +57,7 @@ def _opened(source: Any, stack: contextlib.ExitStack) -> "_File":
     if isinstance(source, io.TextIOBase):
         raise ValueError("it is open as text, and needs the mode 'rb'")
     if isinstance(source, str | os.PathLike):  # Path.expanduser fails on a file that is called ~draft.wav
-        source = stack.enter_context(Path(os.path.expanduser(source)).open("rb"))  # noqa: PTH111, SIM115
+        source = stack.enter_context(Path(os.path.expanduser(source)).open("rb"))  # noqa: SIM115
     file = source if hasattr(source, "read") else io.BytesIO(source)
     if hasattr(file, "seekable") and file.seekable():
         return _File(file, start=file.tell())
@@ -172,7 +172,7 @@ def _stated_size(kind: str, head: bytes) -> int:
     return size if size < _OPEN_ENDED else 0
 
 
-def _blocks(stack: contextlib.ExitStack, track: _Track) -> Generator[Any, None, None]:
+def _blocks(stack: contextlib.ExitStack, track: _Track) -> Generator[Any]:
     with stack, _reading(track.name):
         yield None
         yield from mixed(converted(track.frames()), track.name)

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ConfigDict, PositiveInt
+from pydantic import PositiveInt
 
 from modelyard.config import Record
 
@@ -16,10 +16,8 @@ LEAST_POWER = 1e-10
 RANGE = 8  # powers of ten below a window's loudest value that are told apart
 
 
-class LogMel(Record):
+class LogMel(Record, extra="ignore"):
     """The keys of `preprocessor_config.json`, and the features that they describe."""
-
-    model_config = ConfigDict(extra="ignore")
 
     feature_size: PositiveInt = 80
     chunk_length: PositiveInt = 30

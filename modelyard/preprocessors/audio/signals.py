@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,9 +18,17 @@ RATES = range(1000, 768_001)
 
 class Recording(NamedTuple):
     name: str  # for messages
-    blocks: Generator[Samples, None, None]
+    blocks: Generator[Samples]
     duration: float | None  # in seconds, where it is known ahead
     guessed: bool = False  # whether `duration` is an estimate
+
+    def head(self, count: int) -> Samples:
+        """The first samples. The rest is never read."""
+        blocks = [np.zeros(0, np.float32)]
+        with closing(self.blocks):
+            while sum(map(len, blocks)) < count and (block := next(self.blocks, None)) is not None:
+                blocks.append(block)
+        return np.concatenate(blocks)[:count]
 
 
 def from_array(array: Any, rate: Any) -> Recording:
@@ -31,7 +40,7 @@ def from_array(array: Any, rate: Any) -> Recording:
     return Recording("The audio array", mono if rate == RATE else _resampled(mono, rate), len(samples) / rate)
 
 
-def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples, None, None]:
+def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples]:
     """Average the channels of [frames, channels] blocks. A channel that mirrors the loudest is turned over first."""
     products = np.zeros((0, 0))
     for block in blocks:
@@ -67,7 +76,7 @@ def _ended(frames: Iterable[Any]) -> Iterator[Any]:
     yield None
 
 
-def _resampled(blocks: Iterable[Samples], rate: int) -> Generator[Samples, None, None]:
+def _resampled(blocks: Iterable[Samples], rate: int) -> Generator[Samples]:
     import av
 
     def frame_of(block: Samples) -> Any:

@@ -83,13 +83,11 @@ class ChatTemplate:
             raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
 
 
-def _checked(message: object, place: int) -> Message:
+def _checked(message: Any, place: int) -> Message:
     match message:
         case {"role": str(), "content": str()} | {"role": str(), "tool_calls": [_, *_]}:
-            assert isinstance(message, Mapping)
-            return message
+            return dict(message)
         case {"role": str(), "content": [*parts]} if all(_is_text_part(part) for part in parts):
-            assert isinstance(message, Mapping)
             return {**message, "content": "".join(part["text"] for part in parts)}
     raise InputError(f"Message {place} needs a 'role' and a 'content', both text.")
 

@@ -2,15 +2,14 @@
 
 import hashlib
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict, field_validator
+from pydantic import field_validator
 
-from modelyard import graphs, kernels
+from modelyard import graphs
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.config.loading import draft_section
 from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError
@@ -27,20 +26,18 @@ from modelyard.models.weights import Weights, weight_files
 from modelyard.registry import MODELS, known_keys
 from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime import graph_cache
-from modelyard.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, Device, choose_device, parse_device
+from modelyard.runtime.devices import CPU_PROVIDER, Device, choose_device, parse_device, wants_cuda
 from modelyard.runtime.session import Session
 
 GraphRecipe = Callable[[Graph, Weights, Target], None]
 
 
-class Settings(Record):
+class Settings(Record, extra="ignore"):
     """The keys of `config.json` that an architecture reads.
 
     Declare every key that changes what the model computes. Where the graph implements only some values of one, type it
     as a `Literal` of those, so that the others are refused.
     """
-
-    model_config = ConfigDict(extra="ignore")
 
     quantization_config: None = None
     pruned_heads: dict[str, Any] = {}
@@ -135,11 +132,7 @@ class GraphModel(Checkpoint):
         checked = check(self.ExportOptions, options, origin="export")
         if self._export and options:
             raise ConfigError(f"{self._folder} is an export, and can only be copied. Export the source model again.")
-        for name in self.repository.files.intersection(
-            (self.files if self._export else self.side_files)(self.repository)
-        ):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._folder / name, folder / name)
+        self.repository.copy((self.files if self._export else self.side_files)(self.repository), folder)
         if self._export:
             return self._export.model_dump(exclude_none=True)
         self._build(folder, checked, "portable")
@@ -191,9 +184,8 @@ class GraphModel(Checkpoint):
                 )
             return choose_device(asked or export.device), export.precision
 
-        providers = [entry if isinstance(entry, str) else entry[0] for entry in self._options.providers or ()]
         gpu_kernels = self.fp32_on_cuda or precision != "fp32"
-        device = choose_device(name, auto_gpu=gpu_kernels and CUDA_PROVIDER in (providers or [CUDA_PROVIDER]))
+        device = choose_device(name, auto_gpu=gpu_kernels and wants_cuda(self._options.providers))
         if device.kind == "cuda" and not gpu_kernels:
             raise DeviceError("CUDA has no fused kernel for generation in fp32. Use precision='fp16', or device='cpu'.")
         return device, precision or ("fp16" if device.kind == "cuda" else "fp32")
@@ -275,8 +267,8 @@ def choose_kernels(options: LoadOptions, device: Device, *, exported: bool) -> K
         obstacle = "native kernels run on the CPU provider alone. Use device='cpu', and no other provider"
     elif options.session_options.get("optimized_model_filepath"):
         obstacle = "optimized_model_filepath asks for a file that other programs can open"
-    elif not kernels.support().library:
-        obstacle = kernels.support().reason
+    elif not support().library:
+        obstacle = support().reason
     else:
         return "native"
     if options.kernels == "native":

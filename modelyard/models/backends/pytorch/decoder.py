@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from modelyard.generation import Feed
-from modelyard.generation.decoder import Logits
+from modelyard.generation.decoder import Feed, Logits
 from modelyard.models.backends.pytorch.library import blamed, import_transformers
 from modelyard.models.backends.pytorch.placement import import_torch
 

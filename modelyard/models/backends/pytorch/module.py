@@ -51,7 +51,7 @@ class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
         self._process.check()
         with torch.no_grad():
             outputs = hook(_convert(inputs, self._to_tensor), **options)
-        return _stream(outputs) if isinstance(outputs, Iterator) else _convert(outputs, _to_array)
+        return _stream(outputs) if isinstance(outputs, Iterator) else _convert(outputs, to_array)
 
     def _to_tensor(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -61,19 +61,15 @@ class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
         return value.to(self.device, self._float_type if value.is_floating_point() else None)
 
 
-def _stream(outputs: Iterator[Any]) -> Generator[Any, None, None]:
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _stream(outputs: Iterator[Any]) -> Generator[Any]:
     """Gradients are off while the hook runs, and not while its reader does."""
     with contextlib.closing(outputs) if isinstance(outputs, Generator) else contextlib.nullcontext():
-        while True:
-            with torch.no_grad():
-                try:
-                    output = next(outputs)
-                except StopIteration:
-                    return
-            yield _convert(output, _to_array)
+        for output in outputs:
+            yield _convert(output, to_array)
 
 
-def _to_array(value: Any) -> Any:
+def to_array(value: Any) -> Any:
     if not torch.is_tensor(value):
         return value
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

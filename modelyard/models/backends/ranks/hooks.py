@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 from modelyard.errors import ModelError
+from modelyard.models.backends.pytorch.module import to_array
 
 
 class Hooks:
@@ -16,7 +17,7 @@ class Hooks:
 
     def __init__(self, cls: Any, model_dir: str | None, options: Mapping[str, Any], device: str) -> None:
         self._cls, self._device = cls, device
-        self._streams: dict[int, Generator[Any, None, None]] = {}
+        self._streams: dict[int, Generator[Any]] = {}
         cls.device, cls.world_size = device, dist.get_world_size()
         cls._instantiate_one(dist.get_rank(), model_dir, **options)
 
@@ -46,7 +47,5 @@ class Hooks:
 
 
 def _outgoing(outputs: Any) -> Any:
-    def array(tensor: Any) -> Any:
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
-    return None if dist.get_rank() else tree_map_only(torch.Tensor, array, outputs)
+    return None if dist.get_rank() else tree_map_only(torch.Tensor, to_array, outputs)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelyard.errors import ModelError
-from modelyard.generation import Feed
-from modelyard.generation.decoder import Logits
+from modelyard.generation.decoder import Feed, Logits
 from modelyard.models.backends.ranks.group import Ranks
 
 GROWTH = 128  # positions that are added at a time

@@ -36,7 +36,10 @@ class SplitModel(Generator):
             raise ConfigError(f"{folder} is an export, which runs in one process. Split the source model instead.")
         self.checkpoint_config = self.architecture.read_config(self.repository)
         self.settings = self.architecture.settings_of(self.checkpoint_config, folder)
-        self.world_size = _dividing(checked.world_size or folder_world_size(self.repository) or 1, self.settings.n_head)
+        self.world_size = size = checked.world_size or folder_world_size(self.repository) or 1
+        if (heads := self.settings.n_head) % size:
+            sizes = ", ".join(str(each) for each in range(1, heads + 1) if heads % each == 0)
+            raise ConfigError(f"world_size={size} does not divide the model's {heads} heads. Choose from: {sizes}.")
 
         make = functools.partial(_load_share, self.architecture, folder, self.settings, checked.precision)
         self.ranks = Ranks(make, self.world_size, device=device, threads=checked.threads)
@@ -83,13 +86,6 @@ def _checked(options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadO
                 "model. Drop it, or pass world_size=1."
             )
     return checked
-
-
-def _dividing(world_size: int, heads: int) -> int:
-    if heads % world_size:
-        sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-        raise ConfigError(f"world_size={world_size} does not divide the model's {heads} heads. Choose from: {sizes}.")
-    return world_size
 
 
 def _precision(asked: str | None, device: str) -> str:

@@ -1,6 +1,6 @@
 """Whisper's control tokens: the prompts that are made of them, and the rules that timestamps follow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from modelyard.errors import ConfigError, ModelError
 from modelyard.generation.decoder import Logits
+from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.preprocessors import Tokenizer
 from modelyard.preprocessors.audio.languages import LANGUAGES
 
@@ -37,13 +38,6 @@ class Controls:
             found = {code: tokenizer.encode(f"<|{code}|>", add_special_tokens=False) for code in LANGUAGES}
             self.languages = {code: ids[0] for code, ids in found.items() if len(ids) == 1}
 
-    def check(self, language: str | None, *, translate: bool) -> None:
-        if translate and not self.languages:
-            raise ConfigError("This model cannot translate: it knows English alone. Use a multilingual one.")
-        if language and language not in (self.languages or ["en"]):
-            reason = "" if self.languages else ": it knows English alone"
-            raise ConfigError(f"This model has no token for {LANGUAGES[language].title()}{reason}.")
-
     def prompt(self, language: str, *, translate: bool, timestamps: bool, context: Sequence[int] = ()) -> list[int]:
         """`context` is text that the model takes for what was said before."""
         task = [self.languages[language], self.translate if translate else self.transcribe] if self.languages else []
@@ -51,6 +45,15 @@ class Controls:
 
     def text_of(self, tokens: Sequence[int]) -> list[int]:
         return [token for token in tokens if token < self.end]
+
+
+def check_language(known: Collection[str], options: SpeechOptions) -> None:
+    """`known` are the languages that the model has a token for."""
+    if options.translate and not known:
+        raise ConfigError("This model cannot translate: it knows English alone. Use a multilingual one.")
+    if options.language and options.language not in (known or ["en"]):
+        reason = "" if known else ": it knows English alone"
+        raise ConfigError(f"This model has no token for {LANGUAGES[options.language].title()}{reason}.")
 
 
 @dataclass(frozen=True)

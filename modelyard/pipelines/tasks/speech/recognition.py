@@ -10,12 +10,10 @@ from typing import Any, cast
 
 from modelyard.errors import ModelError
 from modelyard.models.architectures.whisper import Whisper
-from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.batching import progress
-from modelyard.pipelines.checks import Check
-from modelyard.pipelines.reference import Reference
 from modelyard.pipelines.tasks.speech.attempts import Writer
-from modelyard.pipelines.tasks.speech.controls import Controls
+from modelyard.pipelines.tasks.speech.controls import Controls, check_language
 from modelyard.pipelines.tasks.speech.listener import Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
@@ -89,7 +87,7 @@ class SpeechRecognitionPipeline(Pipeline):
         return export_single_file(self, folder, options)
 
     def _check_options(self, options: Any) -> None:
-        self.controls.check(options.language, translate=options.translate)
+        check_language(self.controls.languages, options)
 
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
         listener = Listener(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)

@@ -1,6 +1,5 @@
 """Runs sound through Whisper's features, encoder and decoder, here and in the reference."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +8,9 @@ import numpy as np
 
 from modelyard.graphs.graph import Array
 from modelyard.models.backends.pytorch.placement import import_torch
-from modelyard.pipelines.checks import Check
+from modelyard.pipelines import Check
 from modelyard.pipelines.reference import Reference, logits_of
 from modelyard.preprocessors.audio.log_mel import RATE, Samples
-from modelyard.preprocessors.audio.signals import Recording
 from modelyard.preprocessors.base import steps_of
 
 LEAST_DIFFERENCE = 1e-3  # logarithms of faint bands, and the encoder's huge activations, magnify fp32's rounding
@@ -39,7 +37,7 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
     yield Check("token ids", real == reference.tokenizer(list(reference.texts), add_special_tokens=False)["input_ids"])
 
     size, whisper = log_mel.chunk_length * RATE, reference.load("AutoModelForSpeechSeq2Seq")
-    clips = [_first_window(pipe.preprocessor(each), size) for each in reference.files] or [_hum(size)]
+    clips = [pipe.preprocessor(each).head(size) for each in reference.files] or [_hum(size)]
     clips.append(clips[0][:_CLIP])
     with reference.running():
         extract = reference.transformers.WhisperFeatureExtractor.from_pretrained(reference.folder)
@@ -77,14 +75,6 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
 
     if len(steps_of(pipe.preprocessor)) == 1:
         yield Check.equal("transcript", transcribes_alike, True)
-
-
-def _first_window(recording: Recording, size: int) -> Samples:
-    samples = np.zeros(0, np.float32)
-    with contextlib.closing(recording.blocks) as blocks:
-        while len(samples) < size and (block := next(blocks, None)) is not None:
-            samples = np.concatenate([samples, block])
-    return samples[:size]
 
 
 def _hum(size: int) -> Samples:

@@ -1,23 +1,29 @@
-"""Writes a speech pipeline as a single file."""
+"""Writes a speech pipeline as a single file: the graph's inputs and their checks, and its parts in order."""
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from modelyard.errors import ConfigError, ModelError
 from modelyard.files import STAGING_SUFFIX, staged_file
+from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.graphs.files import MAX_SINGLE_FILE, graph_files
 from modelyard.hub.onnx_files import SUFFIX, is_onnx
 from modelyard.pipelines.tasks.speech.controls import Controls
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
-from modelyard.pipelines.tasks.speech.single_file.graph import SpeechGraph
-from modelyard.pipelines.tasks.speech.single_file.manifest import Manifest, check_honoured, check_language
-from modelyard.pipelines.tasks.speech.single_file.text import byte_alphabet
+from modelyard.pipelines.tasks.speech.single_file.audio import features_of, samples_of
+from modelyard.pipelines.tasks.speech.single_file.manifest import DETECT_AND_TELL, Manifest, check_honoured
+from modelyard.pipelines.tasks.speech.single_file.script import Script, Term
+from modelyard.pipelines.tasks.speech.single_file.search import Rules, Search, among
+from modelyard.pipelines.tasks.speech.single_file.text import byte_alphabet, texts_of
 from modelyard.preprocessors import Tokenizer
+from modelyard.preprocessors.audio.log_mel import LogMel
 from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor
 from modelyard.preprocessors.base import steps_of
 
@@ -85,7 +91,7 @@ def _manifest(model: Any, audio: AudioPreprocessor, controls: Controls, options:
     context = controls.text_of(audio.tokenizer.encode_literally(f" {(options.initial_prompt or '').strip()}".rstrip()))
     if len(context) > (room := model.max_positions // 2 - 1):
         raise ConfigError(f"initial_prompt has {len(context):,} tokens, and {room} fit. Shorten it.")
-    manifest = Manifest(
+    return Manifest(
         seconds=audio.log_mel.chunk_length,
         precision=model.precision,
         start=[*[controls.previous] * bool(context), *context, controls.start],
@@ -94,8 +100,6 @@ def _manifest(model: Any, audio: AudioPreprocessor, controls: Controls, options:
         no_timestamps=controls.no_times,
         options=check_honoured(given),
     )
-    check_language(manifest, options.language, translate=options.translate)
-    return manifest
 
 
 def _spellings(tokenizer: Tokenizer, controls: Controls, size: int) -> list[bytes]:
@@ -113,3 +117,91 @@ def _spellings(tokenizer: Tokenizer, controls: Controls, size: int) -> list[byte
         f"<|{codes[id]}|>".encode() if id in codes else b"" for id in range(controls.end, controls.first_time)
     ]
     return spellings + [f"<|{frame / 50:.2f}|>".encode() for frame in range(size - controls.first_time)]
+
+
+@dataclass(frozen=True)
+class SpeechGraph:
+    part: Callable[[str], onnx.ModelProto]  # the model's own graphs, by name
+    log_mel: LogMel
+    controls: Controls
+    spellings: Sequence[bytes]  # of every token
+    max_positions: int
+    generation_defaults: Mapping[str, Any]
+
+    def write(self, defaults: Mapping[str, Any]) -> onnx.ModelProto:
+        """`defaults` has a value for each input that depends on the pipeline's options."""
+        s, controls = Script("speech_to_text"), self.controls
+        s.use("ai.onnx.contrib", 1)
+        stream = s.input("audio_stream", np.uint8, [1, "bytes"])
+        search, count = self._inputs(s, defaults)
+        features = features_of(samples_of(stream), self.log_mel)
+        memory = s.include(self.part("memory"), s.include(self.part("encoder"), {"input_features": features}))
+
+        language, tokens, scores = self._search(search, memory)
+        problem = "too few sequences were found: the masks forbid them, or the audio is not finite"
+        tokens = tokens.cut(0, count).checked(scores.cut(0, count) > -np.inf, problem)
+        shown = (tokens < controls.end) | (search.rules.timestamps & (tokens >= controls.first_time))
+        told = s.where(search.prompt.equals(DETECT_AND_TELL).any(), language, controls.end)
+        rows = s.join(s.op("Expand", told, s.join(count, [1])), s.where(shown, tokens, controls.end), axis=1)
+        s.output("text", texts_of(rows, self.spellings), object, ["num_return_sequences"])
+        return s.model
+
+    def _inputs(self, s: Script, defaults: Mapping[str, Any]) -> tuple[Search, Term]:
+        """The search that the inputs ask for, and how many sequences to return."""
+        size, positions, controls = len(self.spellings), self.max_positions, self.controls
+
+        def number(name: str, default: int, least: int, most: int) -> Term:
+            value = s.input(name, np.int32, [1], [defaults.get(name, default)]).cast(np.int64)
+            return value.checked(value.within(least, most), f"{name} must be from {least} to {most}")
+
+        def penalty(name: str, least: float, most: float) -> Term:
+            value = s.input(name, np.float32, [1], [defaults.get(name, 1)])
+            return value.checked(value.within(least, most), f"{name} must be from {least:g} to {most:g}")
+
+        def mask(name: str, shape: list[int], suppressed: str) -> Term:
+            given = s.input(name, np.int32, shape, np.ones(shape)).reshape(-1).cast(bool)
+            return ~given | among(self.generation_defaults.get(suppressed) or (), size)
+
+        max_length, min_length = number("max_length", positions, 2, positions), number("min_length", 0, 0, positions)
+        width, count = (number(name, 1, 1, MAX_SEQUENCES) for name in ("num_beams", "num_return_sequences"))
+        length_penalty, repetition = penalty("length_penalty", -10.0, 10.0), penalty("repetition_penalty", 0.01, 100.0)
+        prompt = s.input("decoder_input_ids", np.int32, [1, "length"], [defaults["decoder_input_ids"]]).cast(np.int64)
+        forbidden = mask("vocab_mask", [size], "suppress_tokens")
+        forbidden_first = mask("prefix_vocab_mask", [1, size], "begin_suppress_tokens")
+        timestamps = number("logits_processor", 0, 0, 1).equals(1)
+
+        least = DETECT_AND_TELL if controls.languages else 0
+        prompt = prompt.checked(prompt.within(least, size - 1), f"decoder_input_ids must be from {least} to {size - 1}")
+        prompt = prompt.keep(~(timestamps & prompt.equals(controls.no_times)).reshape(-1), axis=1)
+        prompt = prompt.checked(prompt.size(1) > 0, "decoder_input_ids is empty")
+        max_length = max_length.checked(max_length > prompt.size(1), "max_length leaves no room after the prompt")
+        min_length = min_length.checked(min_length <= max_length, "min_length is more than max_length")
+        width = width.checked(width >= count, "num_return_sequences is more than num_beams")
+        rules = Rules(min_length, repetition, forbidden, forbidden_first, timestamps)
+        return Search(prompt, max_length, width, length_penalty, rules), count
+
+    def _search(self, asked: Search, memory: Mapping[str, Term]) -> list[Term]:
+        """The detected language's token, and what `Search.run` gives.
+
+        Detection is a search too, for one token among the languages'. It is the first of two turns of a loop, since a
+        second copy of the decoder would take as much memory again.
+        """
+        s, controls, size = asked.prompt.script, self.controls, len(self.spellings)
+        others = ~among(list(controls.languages.values()), size)
+        unknown = asked.prompt < 0
+
+        def search(turn: Term, language: Term, *_: Term) -> list[Any]:
+            detecting = unknown.any() & turn.equals(0)
+
+            def either(to_detect: Any, otherwise: Term) -> Term:
+                return s.branch(detecting, lambda: s.constant(to_detect), otherwise)
+
+            prompt = either([[controls.start]], s.where(unknown, language, asked.prompt))
+            rules = Rules(*map(either, ([0], [1.0], others, others, [False]), asked.rules))
+            chosen = Search(
+                prompt, either([2], asked.max_length), either([1], asked.width), asked.length_penalty, rules
+            )
+            tokens, scores = chosen.run(self.part("decoder"), memory, controls, size)
+            return [detecting, s.where(detecting, tokens.reshape(-1).cut(0, 1), language), tokens, scores]
+
+        return s.loop(s.constant(2), search, [controls.end], [[controls.end]], [0.0])

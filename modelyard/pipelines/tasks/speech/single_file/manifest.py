@@ -8,7 +8,6 @@ from pydantic import PositiveInt, ValidationError
 from modelyard.config import Record
 from modelyard.errors import ConfigError, ModelError
 from modelyard.models.choice import TASK_KEY
-from modelyard.preprocessors.audio.languages import LANGUAGES
 from modelyard.tasks import Tasks
 
 FORMAT = "1"
@@ -66,10 +65,3 @@ def check_honoured(given: Mapping[str, Any]) -> dict[str, Any]:
             advice = "Set it when you export" if name == "initial_prompt" else "Leave it out"
             raise ConfigError(f"A single file cannot honour {name!r}. {advice}, or use the ordinary pipeline.")
     return {name: value for name, value in given.items() if name in _HONOURED}
-
-
-def check_language(manifest: Manifest, language: str | None, *, translate: bool) -> None:
-    if not manifest.languages and (translate or language not in (None, "en")):
-        raise ConfigError("This model knows English alone, so it takes no other language, and cannot translate.")
-    if manifest.languages and language and language not in manifest.languages:
-        raise ConfigError(f"This model has no token for {LANGUAGES[language].title()}.")

@@ -1,6 +1,5 @@
 """auto-speech-recognition, on a model that was exported as a single file."""
 
-import contextlib
 import os
 import re
 import struct
@@ -12,17 +11,16 @@ import numpy as np
 from modelyard.errors import DeviceError, InputError
 from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.onnx_file import OnnxModel
-from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines import Pipeline
+from modelyard.pipelines.tasks.speech.controls import check_language
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.single_file.manifest import (
     DETECT_AND_TELL,
     Manifest,
     check_honoured,
-    check_language,
 )
 from modelyard.preprocessors.audio.log_mel import RATE, Samples
 from modelyard.preprocessors.audio.preprocessor import open_audio
-from modelyard.preprocessors.audio.signals import Recording
 from modelyard.preprocessors.audio.windows import FRAME, Window
 from modelyard.registry import MODELS, PIPELINES, known_keys
 from modelyard.runtime.devices import parse_device
@@ -55,8 +53,12 @@ class SpeechFilePipeline(Pipeline):
         self._plan({})
 
     def preprocess(self, inputs: Any, options: SpeechOptions) -> Samples:
-        audio = inputs if self.preprocessor is None else self.preprocessor(inputs)
-        return self._read(open_audio(audio), options.max_duration)
+        recording = open_audio(inputs if self.preprocessor is None else self.preprocessor(inputs))
+        limit = min(self.manifest.seconds, options.max_duration or np.inf)
+        if len(samples := recording.head(int(limit * RATE) + 1)) > limit * RATE:
+            advice = "" if limit == options.max_duration else " A single file hears no more: use the source checkpoint."
+            raise InputError(f"{recording.name} is longer than the limit of {limit:g} seconds.{advice}")
+        return samples
 
     def forward(self, inputs: Samples, options: SpeechOptions) -> dict[str, Any]:
         language = options.language if self.manifest.languages else "en"
@@ -92,17 +94,7 @@ class SpeechFilePipeline(Pipeline):
 
     def _check_options(self, options: Any) -> None:
         check_honoured(options.model_dump(exclude_unset=True))
-        check_language(self.manifest, options.language, translate=options.translate)
-
-    def _read(self, recording: Recording, max_duration: float | None) -> Samples:
-        limit, blocks, count = min(self.manifest.seconds, max_duration or np.inf), [np.zeros(0, np.float32)], 0
-        with contextlib.closing(recording.blocks):
-            for block in recording.blocks:
-                blocks.append(block)
-                if (count := count + len(block)) > limit * RATE:
-                    advice = "" if limit == max_duration else " A single file hears no more: use the source checkpoint."
-                    raise InputError(f"{recording.name} is longer than the limit of {limit:g} seconds.{advice}")
-        return np.concatenate(blocks)
+        check_language(self.manifest.languages, options)
 
     def _recognise(self, samples: Samples, language: str | None, options: SpeechOptions) -> str:
         feeds = {
