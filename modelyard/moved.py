@@ -13,7 +13,7 @@ _MOVES = {
         "graph_model": "models.backends.onnx.{}",
         "onnx_encoder": "models.backends.onnx.exported_encoder",
         "pytorch": "models.backends.pytorch",
-        "rank_folder": "models.backends.ranks.{}",
+        "rank_folder": "pipelines.distributed",
         "speech_file": "pipelines.tasks.speech.single_file.pipeline",
         "split": "models.architectures.gpt2 models.architectures.gpt3",
     },

@@ -1,8 +1,10 @@
 """Runs a pipeline over a whole file, resuming where an earlier run stopped."""
 
 import hashlib
+import logging
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, redirect_stdout
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from modelyard.cli.arguments import as_chat
 from modelyard.cli.console import Status, note, progress
 from modelyard.cli.results import ResultsFile
 from modelyard.cli.rows import file_rows
+from modelyard.config import check
 from modelyard.errors import ConfigError, InputError
 
 # A run that was killed for its use of memory must be able to resume with less.
@@ -32,6 +35,19 @@ class Runner(NamedTuple):
 def in_this_process(keywords: Mapping[str, Any]) -> Iterator[Runner]:
     with build_pipeline(**keywords) as pipe:
         yield Runner(pipe.config, lambda inputs, _: pipe(inputs, on_error="return"))
+
+
+@contextmanager
+def on_ray(keywords: Mapping[str, Any], address: str, resources: Mapping[str, Any]) -> Iterator[Runner]:
+    from modelyard.integrations.ray.cluster import Request, connect
+    from modelyard.integrations.ray.pool import Pool
+    from modelyard.integrations.ray.worker import Recipe
+
+    request, recipe = check(Request, resources, origin="--ray"), Recipe.of(**keywords)
+    with redirect_stdout(sys.stderr), connect(address, logging_level=logging.ERROR):  # Ray prints what workers print
+        pool = Pool(recipe, request)
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # what stops a job comes back as an error
+        yield Runner(pool.config, pool.outcomes)
 
 
 def run_file(

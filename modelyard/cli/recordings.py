@@ -11,8 +11,7 @@ import typer
 
 from modelyard.cli.console import Status, emit, note, progress, to_json
 from modelyard.cli.formats import Format
-from modelyard.cli.sources import Source
-from modelyard.cli.targets import plan_targets
+from modelyard.cli.sources import Source, plan_targets
 from modelyard.errors import InputError, ModelyardError, StorageError
 from modelyard.files import staged_file
 from modelyard.tasks import OutputKeys

@@ -11,8 +11,7 @@ from typer.core import TyperCommand
 from modelyard.cli.arguments import ModelName, Settings, Target, open_pipeline, pipeline_keywords
 from modelyard.cli.console import Status
 from modelyard.cli.formats import Format
-from modelyard.cli.sources import Source, find_sources
-from modelyard.cli.targets import format_named_by
+from modelyard.cli.sources import Source, find_sources, format_named_by
 from modelyard.registry.tasks import task_named
 from modelyard.tasks import OutputKeys
 
@@ -95,7 +94,7 @@ def run(
     if ray is None:
         start = in_this_process(keywords)
     else:
-        from modelyard.cli.remote import on_ray
+        from modelyard.cli.batch import on_ray
 
         start = on_ray(keywords, ray, resources)
     raise typer.Exit(run_file(start, source, output, column=column, chat=chat))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
@@ -52,17 +52,20 @@ def check(
     prefix: str = "",
     error: type[ModelyardError] = ConfigError,
     partial: bool = False,
+    noun: str = "key",
+    also: Iterable[str] = (),
 ) -> _Record:
     """Make a record (or a dataclass) from `values`, or raise one error that lists every problem with its key's path.
 
     `origin` says where the values came from, and `prefix` is their path there. With `partial`, more values may
-    come later: only what is wrong with a given value counts, and no record is promised.
+    come later: only what is wrong with a given value counts, and no record is promised. `also` are further names
+    to suggest for a misspelt one.
     """
     names = field_names(record)
     takes_any = getattr(record, "model_config", {}).get("extra") in ("ignore", "allow")
     unknown = [] if takes_any else [key for key in values if key not in names]
-    valid = [*names, *getattr(record, "neighbours", ())]
-    problems = [f"unknown key '{prefix}{key}'. {suggest(key, valid)}" for key in unknown]
+    valid = [*names, *also, *getattr(record, "neighbours", ())]
+    problems = [f"unknown {noun} '{prefix}{key}'. {suggest(key, valid)}" for key in unknown]
     made: Any = None
     try:
         made = _adapter(record).validate_python({k: v for k, v in values.items() if k not in unknown})

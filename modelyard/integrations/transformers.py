@@ -8,7 +8,7 @@ import posixpath
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from modelyard.errors import ConfigError, ModelError, require
 from modelyard.files import staged_file
@@ -19,12 +19,8 @@ from modelyard.pipelines import build_pipeline
 from modelyard.runtime.devices import choose_device, wants_cuda
 from modelyard.tasks import Tasks
 
-if TYPE_CHECKING:
-    import torch
-    import transformers
-else:
-    torch = require("torch", extra="torch", purpose="The transformers bridge")
-    transformers = require("transformers", extra="torch", purpose="The transformers bridge")
+torch: Any = require("torch", extra="torch", purpose="The transformers bridge")
+transformers: Any = require("transformers", extra="torch", purpose="The transformers bridge")
 
 __all__ = ["OnnxConfig", "OnnxModel", "OnnxPipeline", "register"]
 

@@ -12,7 +12,7 @@ from modelyard.hub import LocalFolder, Repository
 from modelyard.models.choice import choose_model, choose_task
 from modelyard.models.source import Source, open_source
 from modelyard.registry import MODELS, build_from_cfg, known_keys
-from modelyard.registry.arguments import from_folder, offered
+from modelyard.registry.arguments import from_folder, offered, takes_known_keys
 from modelyard.registry.tasks import task_named
 from modelyard.runtime.devices import choose_device
 
@@ -71,6 +71,12 @@ class Model:
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
         """Refuse options that the constructor would refuse or ignore, before anything is downloaded."""
+        if takes_known_keys(cls):
+            cls._load_options(options, origin, prefix)
+
+    @classmethod
+    def _load_options(cls, options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> Any:
+        """The options, checked against what this kind of model can honour."""
         if options and cls.__init__ is Model.__init__:
             raise ConfigError(f"{origin}: unknown key '{prefix}{next(iter(options))}'. {cls.__name__} takes none.")
 

@@ -14,7 +14,6 @@ from modelyard.models.base import Model
 from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.source import CONFIG_NAME, find_graph
 from modelyard.registry import MODELS, known_keys
-from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime.devices import choose_device, wants_cuda
 from modelyard.runtime.session import Session
 from modelyard.runtime.signature import Signature
@@ -39,7 +38,7 @@ class OnnxModel(Model):
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
-        checked = _checked(options, "model", "")
+        checked = self._load_options(options)
         self.path = self.repository.folder / find_graph(self.repository)
         self.outline = read_outline(self.path)
         check_data_files(self.path, self.outline.data_files)
@@ -84,9 +83,14 @@ class OnnxModel(Model):
         return names
 
     @classmethod
-    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        if takes_known_keys(cls):
-            _checked(options, origin, prefix)
+    def _load_options(cls, options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> LoadOptions:
+        checked = check(LoadOptions, options, origin=origin, prefix=prefix)
+        for key, value in checked.model_dump(exclude_defaults=True, exclude=_APPLICABLE).items():
+            if (key, value) not in (("backend", "onnx"), ("world_size", 1)):
+                raise ConfigError(
+                    f"{origin}: an ONNX file runs as it is, so '{prefix}{key}' cannot apply. Leave it out."
+                )
+        return checked
 
     def forward(self, inputs: Any) -> Any:
         return self.run(self.signature.feeds(inputs))
@@ -100,11 +104,3 @@ class OnnxModel(Model):
 
     def close(self) -> None:
         self._session = None
-
-
-def _checked(options: Mapping[str, Any], origin: str, prefix: str) -> LoadOptions:
-    checked = check(LoadOptions, options, origin=origin, prefix=prefix)
-    for key, value in checked.model_dump(exclude_defaults=True, exclude=_APPLICABLE).items():
-        if (key, value) not in (("backend", "onnx"), ("world_size", 1)):
-            raise ConfigError(f"{origin}: an ONNX file runs as it is, so '{prefix}{key}' cannot apply. Leave it out.")
-    return checked

@@ -12,9 +12,9 @@ from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.pipelines import batching, calls, collation, saving
+from modelyard.pipelines.batching import Failure, Job, Reader, attempt, is_one_input, unwrap
 from modelyard.pipelines.calls import Call, Keywords
 from modelyard.pipelines.checks import Check
-from modelyard.pipelines.items import Failure, Reader, attempt, is_one_input, unwrap
 from modelyard.pipelines.reference import Reference
 from modelyard.preprocessors.base import build_preprocessor, steps_of
 from modelyard.registry import MODELS, PIPELINES, known_keys
@@ -264,7 +264,7 @@ class Pipeline:
             before, during, after = self._sanitize_parameters(**options)
             return Call(handling, before, during, after, during)
 
-        record = calls.check_options(self.Options, options, origin)
+        record = calls.check_options(self.Options, options, origin=origin)
         self._check_options(record)
         streams = self._overrides("stream")
         before, during, after, streaming = (
@@ -309,7 +309,7 @@ class Pipeline:
             for output in progress:
                 self._check_open()
                 if batching.is_done(output):
-                    yield attempt(batching.Job.result, output) if isinstance(output, batching.Job) else output
+                    yield attempt(Job.result, output) if isinstance(output, Job) else output
 
     def _run_one(self, item: Any, options: Keywords) -> Any:
         collates = self.batch_size or self._overrides("collate")

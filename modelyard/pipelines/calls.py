@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from modelyard.config import LOAD_KEYS, Options, Record, check, field_names
-from modelyard.errors import ConfigError, suggest
+from modelyard.errors import ConfigError
 
 Keywords = dict[str, Any]
 
@@ -44,23 +44,8 @@ def take_handling(options: Mapping[str, Any], origin: str, prefix: str = "") -> 
     return check(Handling, common, origin=origin, prefix=prefix), {k: v for k, v in options.items() if k not in common}
 
 
-def check_options(
-    record: type,
-    options: Mapping[str, Any],
-    origin: str,
-    prefix: str = "",
-    *,
-    partial: bool = False,
-    also: Iterable[str] = (),
-) -> Any:
-    """`also` are further names to suggest for a misspelt one."""
-    fields = field_names(record)
-    if unknown := [key for key in options if key not in fields]:
-        valid = [*fields, *also, *Handling.model_fields, *LOAD_KEYS]
-        raise ConfigError(
-            f"{origin}: " + " ".join(f"unknown option '{prefix}{k}'. {suggest(k, valid)}" for k in unknown)
-        )
-    return check(record, options, origin=origin, prefix=prefix, partial=partial)
+def check_options(record: type, options: Mapping[str, Any], also: Iterable[str] = (), **how: Any) -> Any:
+    return check(record, options, noun="option", also=[*also, *Handling.model_fields, *LOAD_KEYS], **how)
 
 
 def keywords_for(hook: Callable[..., Any], options: Any) -> Keywords:

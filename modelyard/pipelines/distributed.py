@@ -9,13 +9,34 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from modelyard.config import LoadOptions, check
+from modelyard.config import FolderConfig, LoadOptions, check
 from modelyard.errors import ConfigError, suggest
-from modelyard.models.backends.ranks import Ranks
-from modelyard.models.backends.ranks.group import CALL_SECONDS
-from modelyard.models.backends.ranks.rank_folder import RankFolder
+from modelyard.models.backends.ranks.group import CALL_SECONDS, Ranks
+from modelyard.models.base import Model
+from modelyard.models.source import folder_world_size
 from modelyard.pipelines.base import Pipeline
 from modelyard.registry import known_keys
+
+_OURS = ("world_size", "threads")
+
+
+class RankFolder(Model):
+    """What a `DistributedPipeline` has in the place of a model: the files that its ranks load, and their options."""
+
+    backend = "ranks"
+
+    @known_keys
+    def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
+        super().__init__(model_dir, device="cpu", **options)  # the pipeline places the ranks
+        ours = self._load_options(options)
+        self.world_size, self.threads = ours.world_size or folder_world_size(self.repository), ours.threads
+        section = {**FolderConfig.read(self.repository.folder).model, **options}
+        self.rank_options = {key: value for key, value in section.items() if key not in (*_OURS, "type", "model_dir")}
+
+    @classmethod
+    def _load_options(cls, options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> LoadOptions:
+        ours = {key: options[key] for key in _OURS if key in options}
+        return check(LoadOptions, ours, origin=origin, prefix=prefix)
 
 
 class DistributedPipeline(Pipeline):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -40,41 +39,71 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-class Buffer(ABC):
-    """One zeroed block that holds all of a cache's tensors. The leading rows of each tensor are contiguous."""
+class Buffer:
+    """One zeroed block that holds all of a cache's tensors. The leading rows of each tensor are contiguous.
 
-    address: int
+    It may lie where NumPy cannot reach. So every copy is a run of a one-node graph, and rows move without the host.
+    """
 
     def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
+        self._allocate()
 
     def view(self, tensor: int, rows: int, first_row: int = 0) -> View:
         row_bytes = math.prod(self.shape[2:]) * self.dtype.itemsize
         offset = (tensor * self.shape.rows + first_row) * row_bytes
         return View(self.device, self.dtype, (rows, *self.shape[2:]), self.address + offset)
 
-    @abstractmethod
     def copy_row(self, source: int, target: int, length: int) -> None:
         """Copy a row's first `length` positions, at least."""
+        for tensor in range(self.shape.tensors):
+            self._copy(self.view(tensor, 1, source), self.view(tensor, 1, target))
 
-    @abstractmethod
     def write_row(self, row: int, *parts: Array) -> None:
         """Store arrays of [tensors, heads, length, head size], end to end, from the start of a row."""
+        for tensor, part in enumerate(np.ascontiguousarray(np.concatenate(parts, axis=2))):
+            self._copy(View.of(part[None]), self.view(tensor, 1, row))
 
-    @abstractmethod
     def read_row(self, row: int, start: int, stop: int) -> Array:
         """A copy of some positions, in the shape that `write_row` takes."""
+        values = np.empty(self.shape._replace(rows=1, capacity=stop - start), self.dtype)
+        self._copy(self._whole(), View.of(values), (0, row, 0, start, 0))
+        return values[:, 0]
 
-    @abstractmethod
     def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
         """A buffer of another shape with the same content, given how many positions of which rows are in use."""
+        larger = type(self)(shape, self.dtype, self.device)
+        self._copy(self._whole(), larger._whole())
+        return larger
+
+    def _allocate(self) -> None:
+        shape, dtype, device = self.shape, self.dtype, self.device
+        try:
+            self._value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, *device)
+        except Exception as error:
+            raise DeviceError(f"No memory on {device} for the cache. Lower attention_cache_mb. {error}") from error
+        self.address: int = self._value.data_ptr()
+        zero = np.zeros((1,) * len(shape), dtype)
+        self._copy(View.of(zero), self._whole())
+
+    def _whole(self) -> View:
+        return View(self.device, self.dtype, self.shape, self.address)
+
+    def _copy(self, source: View, target: View, skipped: tuple[int, ...] = ()) -> None:
+        """Copy what fits to the start of each of the target's axes, and zero the rest."""
+        binding = _pad_session(self.dtype, self.device).bind()
+        binding.input("source", source)
+        binding.output("target", target)
+        before = -np.array(skipped or [0] * len(source.shape), np.int64)
+        binding.run({"pads": np.concatenate([before, np.subtract(target.shape, source.shape) - before])})
 
 
 class HostBuffer(Buffer):
-    def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
-        super().__init__(shape, dtype, device)
-        memory = reserve(math.prod(shape) * dtype.itemsize)  # np.zeros would ask for huge pages, and so fill the gaps
-        self._array = np.frombuffer(memory, dtype).reshape(shape)
+    """On the CPU, NumPy makes the copies."""
+
+    def _allocate(self) -> None:
+        size = math.prod(self.shape) * self.dtype.itemsize  # np.zeros would ask for huge pages, and so fill the gaps
+        self._array = np.frombuffer(reserve(size), self.dtype).reshape(self.shape)
         self.address = self._array.ctypes.data
 
     def copy_row(self, source: int, target: int, length: int) -> None:
@@ -93,49 +122,6 @@ class HostBuffer(Buffer):
         return larger
 
 
-class DeviceBuffer(Buffer):
-    """Memory that NumPy cannot reach. Every copy is a run of a one-node graph, so rows move without the host."""
-
-    def __init__(self, shape: CacheShape, dtype: np.dtype[Any], device: Device) -> None:
-        super().__init__(shape, dtype, device)
-        try:
-            self._value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, *device)
-        except Exception as error:
-            raise DeviceError(f"No memory on {device} for the cache. Lower attention_cache_mb. {error}") from error
-        self.address = self._value.data_ptr()
-        zero = np.zeros((1,) * len(shape), dtype)
-        self._copy(View.of(zero), self._whole())
-
-    def copy_row(self, source: int, target: int, length: int) -> None:
-        for tensor in range(self.shape.tensors):
-            self._copy(self.view(tensor, 1, source), self.view(tensor, 1, target))
-
-    def write_row(self, row: int, *parts: Array) -> None:
-        for tensor, part in enumerate(np.ascontiguousarray(np.concatenate(parts, axis=2))):
-            self._copy(View.of(part[None]), self.view(tensor, 1, row))
-
-    def read_row(self, row: int, start: int, stop: int) -> Array:
-        values = np.empty(self.shape._replace(rows=1, capacity=stop - start), self.dtype)
-        self._copy(self._whole(), View.of(values), (0, row, 0, start, 0))
-        return values[:, 0]
-
-    def grown(self, shape: CacheShape, lengths: dict[int, int]) -> Self:
-        larger = type(self)(shape, self.dtype, self.device)
-        self._copy(self._whole(), larger._whole())
-        return larger
-
-    def _whole(self) -> View:
-        return View(self.device, self.dtype, self.shape, self.address)
-
-    def _copy(self, source: View, target: View, skipped: tuple[int, ...] = ()) -> None:
-        """Copy what fits to the start of each of the target's axes, and zero the rest."""
-        binding = _pad_session(self.dtype, self.device).bind()
-        binding.input("source", source)
-        binding.output("target", target)
-        before = -np.array(skipped or [0] * len(source.shape), np.int64)
-        binding.run({"pads": np.concatenate([before, np.subtract(target.shape, source.shape) - before])})
-
-
 @functools.cache
 def _pad_session(dtype: np.dtype[Any], device: Device) -> Session:
     from onnx.parser import parse_model
@@ -147,4 +133,4 @@ def _pad_session(dtype: np.dtype[Any], device: Device) -> Session:
 
 
 def allocate(shape: CacheShape, dtype: np.dtype[Any], device: Device) -> Buffer:
-    return (HostBuffer if device.kind == "cpu" else DeviceBuffer)(shape, dtype, device)
+    return (HostBuffer if device.kind == "cpu" else Buffer)(shape, dtype, device)

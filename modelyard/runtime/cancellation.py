@@ -31,11 +31,14 @@ async def in_thread(start: Callable[[], Generator[Any]]) -> AsyncGenerator[Any]:
     def values() -> Generator[Any]:
         yield from start()
 
+    def advance() -> Any:
+        return next(generator, _END)
+
     context, cancelled = contextvars.copy_context(), threading.Event()
     context.run(_flag.set, cancelled)
     generator, worker = values(), ThreadPoolExecutor(1, thread_name_prefix="modelyard")
     try:
-        while (value := await asyncio.wrap_future(worker.submit(context.run, next, generator, _END))) is not _END:
+        while (value := await asyncio.wrap_future(worker.submit(context.run, advance))) is not _END:
             yield value
     finally:
         cancelled.set()

@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from modelyard.errors import DeviceError
 from modelyard.runtime.devices import Device, gpu_memory
@@ -53,13 +52,6 @@ def _quotas(root: Path) -> Iterator[float]:
                 yield int(quota) / int(period)
 
 
-class Memory(NamedTuple):
-    """In bytes."""
-
-    free: int
-    total: int
-
-
 def cache_budget(device: Device, weights: int) -> int:
     """The default for the attention cache: half of what the weights leave free.
 
@@ -69,12 +61,12 @@ def cache_budget(device: Device, weights: int) -> int:
     return max((free - weights) // 2, total // 8)
 
 
-def host_memory(root: Path = Path("/")) -> Memory:
-    """Within this process's container."""
+def host_memory(root: Path = Path("/")) -> tuple[int, ...]:
+    """The free and the total bytes, within this process's container."""
     import psutil
 
     system = psutil.virtual_memory()
-    return Memory(*map(min, zip(Memory(system.available, system.total), *_of_groups(root), strict=True)))
+    return tuple(map(min, zip((system.available, system.total), *_of_groups(root), strict=True)))
 
 
 def reserve(size: int) -> mmap.mmap:
@@ -85,14 +77,14 @@ def reserve(size: int) -> mmap.mmap:
         raise DeviceError(f"No memory for a cache of {size / 1e6:,.0f} MB. Lower attention_cache_mb.") from error
 
 
-def _of_groups(root: Path) -> Iterator[Memory]:
+def _of_groups(root: Path) -> Iterator[tuple[int, int]]:
     for version, folder in _group_folders("memory", root):
         limit, usage, cached = _FILES[version]
         with contextlib.suppress(OSError, ValueError):  # no limit is "max"
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             used = int((folder / usage).read_text()) - sum(int(stats.get(key, 0)) for key in cached)
             total = int((folder / limit).read_text())
-            yield Memory(max(0, total - used), total)
+            yield max(0, total - used), total
 
 
 def _group_folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:

@@ -113,11 +113,8 @@ async def create_chat_completion(request: ChatRequest, service: TheService) -> R
     heading = choices.heading("chatcmpl")
     if request.stream:
         return await EventStream.start(choices.events({**heading, "object": "chat.completion.chunk"}, _Deltas()))
-    finished = [
-        ChatChoice(index=index, message=Reply(content=result["text"]), finish_reason=result["finish_reason"])
-        for index, result in enumerate(await choices.collect())
-    ]
-    return json_response(ChatCompletion(**heading, choices=finished, **choices.summary()))
+    answer = await choices.collect(lambda text: {"message": Reply(content=text)})
+    return json_response(ChatCompletion(**heading, **answer))
 
 
 class _Deltas:

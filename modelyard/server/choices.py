@@ -104,14 +104,17 @@ class Choices:
         written = sum(usage["completion_tokens"] for usage in usages.values())
         return Usage(prompt_tokens=read, completion_tokens=written, total_tokens=read + written)
 
-    def summary(self) -> dict[str, Any]:
-        return {"usage": self.usage, "truncated": any(result.get("truncated") for result in self._results.values())}
-
-    async def collect(self) -> list[Result]:
+    async def collect(self, content: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+        """The answer's fields. `content` gives those of a choice that hold its text."""
         with naming(self._param):
             async with aclosing(merged([self._served.call(*call) for call in self._calls])) as results:
                 self._results = {index: result async for index, result in results}
-        return [self._results[index] for index in range(len(self._calls))]
+        choices = [
+            {"index": index, "finish_reason": result["finish_reason"], **content(result["text"])}
+            for index, result in sorted(self._results.items())
+        ]
+        truncated = any(result.get("truncated") for result in self._results.values())
+        return {"choices": choices, "usage": self.usage, "truncated": truncated}
 
     async def events(
         self, heading: Mapping[str, Any], piece: Callable[[int, str, FinishReason | None], list[dict[str, Any]]]

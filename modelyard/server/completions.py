@@ -49,11 +49,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
     heading = choices.heading("cmpl")
     if request.stream:
         return await EventStream.start(choices.events({**heading, "object": "text_completion"}, _piece))
-    finished = [
-        CompletionChoice(index=index, text=result["text"], finish_reason=result["finish_reason"])
-        for index, result in enumerate(await choices.collect())
-    ]
-    return json_response(Completion(**heading, choices=finished, **choices.summary()))
+    return json_response(Completion(**heading, **await choices.collect(lambda text: {"text": text})))
 
 
 def _piece(index: int, text: str, end: FinishReason | None) -> list[dict[str, Any]]:

@@ -13,10 +13,9 @@ from modelyard.errors import ModelyardError
 from modelyard.graphs.graph import Array
 from modelyard.models.sentence_head import normalize
 from modelyard.server import bounds
-from modelyard.server.batching import Batcher
 from modelyard.server.bodies import Parameters, Texts, json_response, new_router
 from modelyard.server.errors import ApiError, naming
-from modelyard.server.served import Metrics, Served, TheService
+from modelyard.server.served import Batcher, Metrics, Served, TheService
 
 router = new_router("OpenAI")
 

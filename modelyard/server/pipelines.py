@@ -9,7 +9,7 @@ from pydantic import Field
 
 from modelyard.errors import ModelyardError
 from modelyard.generation import GenerationOptions
-from modelyard.pipelines.items import is_one_input
+from modelyard.pipelines.batching import is_one_input
 from modelyard.registry.tasks import task_named
 from modelyard.server import bounds
 from modelyard.server.bodies import ALSO_STREAMS, EventStream, Parameters, json_response, new_router, strings

@@ -9,7 +9,7 @@ from modelyard.errors import ConfigError
 from modelyard.generation import Engine, GenerationOptions, Request
 from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.generation.scheduler import STEP_PLACES, STEP_TOKENS
-from modelyard.runtime.buffers import DeviceBuffer
+from modelyard.runtime.buffers import Buffer
 from tests.checkpoints import save_causal
 from tests.generation.helpers import ScriptedDecoder, load, random_tokens, reference_logits
 
@@ -55,7 +55,7 @@ def assert_greedy(reference, *requests):
 @pytest.fixture(params=["host", "device"])
 def _either_buffer(request, monkeypatch):
     if request.param == "device":
-        monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", DeviceBuffer)
+        monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", Buffer)
 
 
 @pytest.mark.usefixtures("_either_buffer")

@@ -8,7 +8,7 @@ from modelyard.errors import ConfigError
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.models.backends.onnx.graph_decoder import GraphDecoder
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
-from modelyard.runtime.buffers import DeviceBuffer
+from modelyard.runtime.buffers import Buffer
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
 from tests.encoder_checkpoints import save_t5
 from tests.generation.helpers import load
@@ -56,7 +56,7 @@ def test_a_conversation_is_the_same_with_and_without_reuse(tmp_path, model_type,
 
 def test_the_copies_that_a_gpu_would_make_give_the_same(tiny_llama, monkeypatch):
     expected = converse(load(tiny_llama, prefix_cache_mb=0))
-    monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", DeviceBuffer)
+    monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", Buffer)
     assert_same(converse(load(tiny_llama, kernels="portable")), expected)
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from modelyard.errors import ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError
 from modelyard.integrations.ray import start_local
+from modelyard.integrations.ray.cluster import Request, place
 from modelyard.integrations.ray.layouts import Columns, Pickles
-from modelyard.integrations.ray.placement import Request, place
 from modelyard.integrations.ray.worker import Ledger, Recipe
 from tests.isolation import run_python
 

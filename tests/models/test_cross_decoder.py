@@ -5,7 +5,7 @@ import pytest
 
 from modelyard.generation import GenerationOptions, Request
 from modelyard.models.backends.onnx import cross_decoder, graph_decoder
-from modelyard.runtime.buffers import DeviceBuffer, HostBuffer
+from modelyard.runtime.buffers import Buffer, HostBuffer
 from tests.encoder_checkpoints import TEXT2TEXT, TEXTS, V1_1, load, random_rows, save_t5
 
 
@@ -31,7 +31,7 @@ def take_steps(engine, count):
     engine.wait(lambda: next(countdown, None) is None or not (engine.active or engine._scheduler.waiting))
 
 
-@pytest.mark.parametrize("buffer", [HostBuffer, DeviceBuffer])
+@pytest.mark.parametrize("buffer", [HostBuffer, Buffer])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_request_gets_what_it_gets_alone_whoever_comes_and_goes(pipe, monkeypatch, buffer, seed):
     random, alone = np.random.default_rng(seed), pipe.model.engine

@@ -32,20 +32,16 @@ def fuse(graph: Graph) -> None:
     """A fused node takes the place of the last of its parts. The others are left with no reader, and are dropped."""
     for rule in (_activation, _gate, _residual, _norm):
         graph.drop_unused()
-        readers = _Readers(graph)
+        readers = Counter(value.name for node in graph.nodes for value in node.inputs if value)
+        readers.update(value.name for value, _ in graph.outputs)
         for node in graph.nodes:
             rule(node, readers)
 
 
-class _Readers:
-    def __init__(self, graph: Graph) -> None:
-        self._counts = Counter(value.name for node in graph.nodes for value in node.inputs if value)
-        self._counts.update(value.name for value, _ in graph.outputs)
-
-    def private(self, value: Value | None, op: str) -> Node | None:
-        """The node that makes `value`, if it is an `op` and only one node reads the value."""
-        node = value and value.producer
-        return node if value and node and node.op == op and self._counts[value.name] == 1 else None
+def _private(readers: Counter[str], value: Value | None, op: str) -> Node | None:
+    """The node that makes `value`, if it is an `op` and only one node reads the value."""
+    node = value and value.producer
+    return node if value and node and node.op == op and readers[value.name] == 1 else None
 
 
 def _become(node: Node, linear: Node) -> None:
@@ -53,18 +49,18 @@ def _become(node: Node, linear: Node) -> None:
     node.inputs, node.attributes = linear.inputs.copy(), linear.attributes.copy()
 
 
-def _activation(node: Node, readers: _Readers) -> None:
+def _activation(node: Node, readers: Counter[str]) -> None:
     if node.op in ACTIVATIONS and len(node.inputs) == 1:
-        linear = readers.private(node.inputs[0], LINEAR)
+        linear = _private(readers, node.inputs[0], LINEAR)
         if linear and "activation" not in linear.attributes:
             added = {"activation": ACTIVATIONS[node.op], "alpha": node.attributes.get("alpha", _QUICK_GELU_ALPHA)}
             _become(node, linear)
             node.attributes |= added
 
 
-def _gate(node: Node, readers: _Readers) -> None:
+def _gate(node: Node, readers: Counter[str]) -> None:
     for first, second in _both_orders(node, "Mul"):
-        gate, up = readers.private(first, LINEAR), readers.private(second, LINEAR)
+        gate, up = _private(readers, first, LINEAR), _private(readers, second, LINEAR)
         if gate and up and gate.inputs[_X] is up.inputs[_X] and not any(gate.inputs[_GATED:] + up.inputs[_GATED:]):
             plain = {key: gate.attributes[key] for key in ("format", "features")}
             if up.attributes == plain:  # alike, and not activated
@@ -73,17 +69,17 @@ def _gate(node: Node, readers: _Readers) -> None:
                 return
 
 
-def _residual(node: Node, readers: _Readers) -> None:
+def _residual(node: Node, readers: Counter[str]) -> None:
     for first, second in _both_orders(node, "Add"):
-        linear = readers.private(first, LINEAR)
+        linear = _private(readers, first, LINEAR)
         if linear and not linear.inputs[_RESIDUAL] and _same_shape(linear, second):
             _become(node, linear)
             node.inputs[_RESIDUAL] = second
             return
 
 
-def _norm(node: Node, readers: _Readers) -> None:
-    if node.op == LINEAR and (norm := readers.private(node.inputs[_X], NORM)):
+def _norm(node: Node, readers: Counter[str]) -> None:
+    if node.op == LINEAR and (norm := _private(readers, node.inputs[_X], NORM)):
         node.inputs[_X], node.inputs[_GAIN], node.inputs[_SHIFT] = norm.inputs
         node.attributes |= norm.attributes
 

@@ -32,6 +32,7 @@ class Columns:
                 raise ConfigError(f"There is a column {name!r} already. Give {option}_column another name.")
 
     def read(self, batch: Any, *, arrays: bool = True) -> list[Any]:
+        """`arrays` says whether Arrow's lists of numbers become arrays."""
         self.check(batch.column_names)
         column = batch[self.input]
         return [_with_arrays(value, column.type) if arrays else value for value in column.to_pylist()]

@@ -6,8 +6,7 @@ from typing import Any
 
 from modelyard.config import check
 from modelyard.errors import ConfigError, ModelError, ModelyardError, PipelineError
-from modelyard.integrations.ray.cluster import import_ray, start_local
-from modelyard.integrations.ray.placement import Request, place
+from modelyard.integrations.ray.cluster import Request, import_ray, place, start_local
 from modelyard.integrations.ray.worker import Ledger, PipelineActor, Recipe, resolved_config
 
 ROWS_PER_CALL = 64

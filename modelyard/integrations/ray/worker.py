@@ -11,8 +11,7 @@ from typing import Any, Self
 
 from modelyard.config import read_config
 from modelyard.errors import ModelyardError, PipelineError
-from modelyard.integrations.ray.cluster import import_ray
-from modelyard.integrations.ray.placement import Placement
+from modelyard.integrations.ray.cluster import Placement, import_ray
 from modelyard.pipelines import Pipeline, build_pipeline
 from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
 from modelyard.registry.tasks import DECLARED, task_named
@@ -40,8 +39,8 @@ class Recipe:
         user, _ = read_config(config)
         config = {key: value for key, value in user if key in user.model_fields_set}
         if user.model:
-            config["model"] = _anchored_section(user.model)
-        arguments = {**_anchored_section(keywords), "model": _anchored(keywords.get("model")), "config": config}
+            config["model"] = _anchored(user.model)
+        arguments = {**_anchored(keywords), "model": _anchored(keywords.get("model")), "config": config}
         words = set(_words(arguments))
         words |= {str(task_named(word).name) for word in words}
         tasks = {name: task for name, task in DECLARED.items() if name in words}
@@ -61,13 +60,9 @@ class Recipe:
 def _anchored(source: Any) -> Any:
     """Workers have working directories of their own."""
     if isinstance(source, Mapping):
-        return _anchored_section(source)
+        return {key: _anchored(value) if key in _PATH_KEYS else value for key, value in source.items()}
     is_here = isinstance(source, str | os.PathLike) and os.path.exists(source)
     return str(Path(source).absolute()) if is_here else source
-
-
-def _anchored_section(section: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _anchored(value) if key in _PATH_KEYS else value for key, value in section.items()}
 
 
 def _classes(words: set[str]) -> Iterator[tuple[int, str, str, Any]]:

@@ -18,7 +18,7 @@ enum { MOST_INPUTS = 8, MOST_SETTINGS = 10 };
 
 typedef struct {
     ElementType inputs[MOST_INPUTS];
-    // `settings` are int32_t and float fields, in the order of steps.py. It returns what is wrong, or NULL.
+    // `settings` are int32_t and float fields, in the order of fusion.py. It returns what is wrong, or NULL.
     const char *(*run)(Call *call, const void *settings, const Matrix inputs[]);
 } Operator;
 

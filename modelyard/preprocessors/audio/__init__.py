@@ -3,6 +3,9 @@
 A recording goes through `preprocessor`, `decoding` if it is a file, `signals`, `windows` and `log_mel`.
 """
 
+from modelyard.preprocessors.audio.log_mel import RATE, LogMel, Samples
 from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor, open_audio
+from modelyard.preprocessors.audio.signals import Recording
+from modelyard.preprocessors.audio.windows import FRAME, Window
 
-__all__ = ["AudioPreprocessor", "open_audio"]
+__all__ = ["FRAME", "RATE", "AudioPreprocessor", "LogMel", "Recording", "Samples", "Window", "open_audio"]

@@ -24,7 +24,6 @@ from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
 from modelyard.registry import MODELS, known_keys
-from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime import graph_cache
 from modelyard.runtime.devices import CPU_PROVIDER, Device, choose_device, parse_device, wants_cuda
 from modelyard.runtime.session import Session
@@ -83,7 +82,7 @@ class GraphModel(Checkpoint):
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
-        self._options = self._checked(options, "model")
+        self._options = self._load_options(options)
         self._folder = Path(model_dir).absolute()
         folder_config = FolderConfig.read(self._folder)
         self._export = folder_config.export
@@ -123,11 +122,6 @@ class GraphModel(Checkpoint):
             return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
         return [*cls.side_files(repository), *cls.weight_files(repository)]
 
-    @classmethod
-    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        if takes_known_keys(cls):
-            cls._checked(options, origin, prefix)
-
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
         checked = check(self.ExportOptions, options, origin="export")
         if self._export and options:
@@ -145,7 +139,7 @@ class GraphModel(Checkpoint):
         self.sessions = {}
 
     @classmethod
-    def _checked(cls, options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
+    def _load_options(cls, options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> LoadOptions:
         checked = check(LoadOptions, options, origin=origin, prefix=prefix)
         for key in ("attention_cache_mb", "draft_model", "prefix_cache_mb"):
             if getattr(checked, key) is not None and key not in cls.generation_keys:

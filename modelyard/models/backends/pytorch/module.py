@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,7 @@ from modelyard.models.base import Model
 from modelyard.registry import known_keys
 from modelyard.runtime.process import Owner
 
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", extra="torch", purpose="TorchModel")
+torch: Any = require("torch", extra="torch", purpose="TorchModel")
 
 
 class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]

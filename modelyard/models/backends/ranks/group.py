@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from modelyard.errors import ConfigError, DeviceError, InputError, ModelyardError, PipelineError, warn
-from modelyard.models.backends.ranks import worker
 from modelyard.models.backends.ranks.process import TIMEOUT_VARIABLE, RankProcess, exchange, unwrap
-from modelyard.models.backends.ranks.worker import pack
+from modelyard.models.backends.ranks.worker import Worker, pack
 from modelyard.runtime.devices import CPU, Device, parse_device
 from modelyard.runtime.process import Owner
 from modelyard.runtime.resources import default_threads
@@ -48,7 +47,7 @@ class Ranks:
         self.size = size
         self._device = parse_device(device)
         self._timeout = _seconds(os.environ.get(TIMEOUT_VARIABLE) or timeout)
-        self._build = _packed((worker.Worker.build, make), ConfigError)
+        self._build = _packed((Worker.build, make), ConfigError)
         self._environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [*sys.path, *paths])),
@@ -77,7 +76,7 @@ class Ranks:
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """Each rank's result, in order."""
         self._owner.check()
-        message = _packed((worker.Worker.call, method, *arguments), InputError)
+        message = _packed((Worker.call, method, *arguments), InputError)
         with self._lock:
             self._deliver_posted()
             if not self._processes:
@@ -86,7 +85,7 @@ class Ranks:
 
     def post(self, method: str, *arguments: Any) -> None:
         """A call for finalisers, which may run within another: if the ranks are busy, it goes before their next one."""
-        self._posted.append(pack((worker.Worker.call, method, *arguments)))
+        self._posted.append(pack((Worker.call, method, *arguments)))
         if self._owner.here and self._lock.acquire(blocking=False):
             try:
                 self._deliver_posted()
@@ -105,9 +104,9 @@ class Ranks:
             for rank in range(self.size):
                 environment = {**self._environment, "RANK": str(rank), "LOCAL_RANK": str(rank)}
                 self._processes.append(RankProcess(rank, environment, store.fileno(), self._timeout))
-            gpus, *_ = self._exchange(pack((worker.Worker.count_gpus,)), timeout)
+            gpus, *_ = self._exchange(pack((Worker.count_gpus,)), timeout)
             self._device = place(self._device, self.size, gpus)
-            self._exchange(pack((worker.Worker.join, self._device, 2 * timeout)), timeout)
+            self._exchange(pack((Worker.join, self._device, 2 * timeout)), timeout)
             self._exchange(self._build, timeout)
 
     def _exchange(self, message: bytes, timeout: float) -> list[Any]:

@@ -31,7 +31,7 @@ class SplitModel(Generator):
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
-        checked, folder = _checked(options, "model"), self.repository.folder
+        checked, folder = self._load_options(options), self.repository.folder
         if FolderConfig.read(folder).export:
             raise ConfigError(f"{folder} is an export, which runs in one process. Split the source model instead.")
         self.checkpoint_config = self.architecture.read_config(self.repository)
@@ -59,8 +59,15 @@ class SplitModel(Generator):
         return cls.architecture.files(repository)
 
     @classmethod
-    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        _checked(options, origin, prefix)
+    def _load_options(cls, options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> LoadOptions:
+        checked = check(LoadOptions, options, origin=origin, prefix=prefix)
+        for key, value in checked.model_dump(exclude_defaults=True, exclude={"world_size", "threads"}).items():
+            if value not in _HONOURED.get(key, ()):
+                raise ConfigError(
+                    f"{origin}: '{prefix}{key}' is {value!r}, but ranks run on torch, in fp32 or fp16 and with no "
+                    "draft model. Drop it, or pass world_size=1."
+                )
+        return checked
 
     def batch_logits(
         self, rows: Sequence[Sequence[int]], sources: Sequence[Any], step: int | None = None
@@ -75,17 +82,6 @@ class SplitModel(Generator):
     def close(self) -> None:
         self.ranks.close()  # first, since the engine waits for its step, and a rank may be hung in that
         super().close()
-
-
-def _checked(options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
-    checked = check(LoadOptions, options, origin=origin, prefix=prefix)
-    for key, value in checked.model_dump(exclude_defaults=True, exclude={"world_size", "threads"}).items():
-        if value not in _HONOURED.get(key, ()):
-            raise ConfigError(
-                f"{origin}: '{prefix}{key}' is {value!r}, but ranks run on torch, in fp32 or fp16 and with no draft "
-                "model. Drop it, or pass world_size=1."
-            )
-    return checked
 
 
 def _precision(asked: str | None, device: str) -> str:

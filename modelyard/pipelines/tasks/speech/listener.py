@@ -9,8 +9,7 @@ from modelyard.pipelines.batching import Job
 from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.segments import Segment, Span, add_words, segment_of, spans_of
-from modelyard.preprocessors.audio.log_mel import RATE, LogMel, Samples
-from modelyard.preprocessors.audio.signals import Recording
+from modelyard.preprocessors.audio import RATE, LogMel, Recording, Samples
 from modelyard.preprocessors.audio.windows import FRAME, Window, windows
 
 _LEAST_STEP = RATE  # samples: the least that a window moves on by

@@ -12,14 +12,11 @@ from modelyard.errors import ModelError
 from modelyard.models.architectures.whisper import Whisper
 from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.batching import progress
-from modelyard.pipelines.tasks.speech.attempts import Writer
-from modelyard.pipelines.tasks.speech.controls import Controls, check_language
+from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
 from modelyard.pipelines.tasks.speech.listener import Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
-from modelyard.preprocessors.audio.log_mel import RATE
-from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor
-from modelyard.preprocessors.audio.signals import Recording
+from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording
 from modelyard.preprocessors.base import steps_of
 from modelyard.registry import register_task
 from modelyard.tasks import Inputs, OutputKeys, Tasks

@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 
 from modelyard.generation.decoder import Logits
 from modelyard.generation.search import log_softmax
-from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
-from modelyard.pipelines.tasks.speech.controls import Controls
-from modelyard.preprocessors.audio.log_mel import RATE
-from modelyard.preprocessors.audio.windows import FRAME, Window
+from modelyard.pipelines.tasks.speech.attempts import Attempt, Controls, Writer
+from modelyard.preprocessors.audio import FRAME, RATE, Window
 
 _LONGEST_USUAL_WORD = 35  # frames
 

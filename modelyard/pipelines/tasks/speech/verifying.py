@@ -10,7 +10,7 @@ from modelyard.graphs.graph import Array
 from modelyard.models.backends.pytorch.placement import import_torch
 from modelyard.pipelines import Check
 from modelyard.pipelines.reference import Reference, logits_of
-from modelyard.preprocessors.audio.log_mel import RATE, Samples
+from modelyard.preprocessors.audio import RATE, Samples
 from modelyard.preprocessors.base import steps_of
 
 LEAST_DIFFERENCE = 1e-3  # logarithms of faint bands, and the encoder's huge activations, magnify fp32's rounding

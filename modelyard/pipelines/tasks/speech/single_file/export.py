@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from modelyard.files import STAGING_SUFFIX, staged_file
 from modelyard.generation.options import MAX_SEQUENCES
 from modelyard.graphs.files import MAX_SINGLE_FILE, graph_files
 from modelyard.hub.onnx_files import SUFFIX, is_onnx
-from modelyard.pipelines.tasks.speech.controls import Controls
+from modelyard.pipelines.tasks.speech.attempts import Controls
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.single_file.audio import features_of, samples_of
 from modelyard.pipelines.tasks.speech.single_file.manifest import DETECT_AND_TELL, Manifest, check_honoured
@@ -23,8 +23,7 @@ from modelyard.pipelines.tasks.speech.single_file.script import Script, Term
 from modelyard.pipelines.tasks.speech.single_file.search import Rules, Search, among
 from modelyard.pipelines.tasks.speech.single_file.text import byte_alphabet, texts_of
 from modelyard.preprocessors import Tokenizer
-from modelyard.preprocessors.audio.log_mel import LogMel
-from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor
+from modelyard.preprocessors.audio import AudioPreprocessor, LogMel
 from modelyard.preprocessors.base import steps_of
 
 _LEAST_BYTES = {"fp32": 4, "int8": 1, "int4": 0.5}  # of a weight, in each precision that can be written
@@ -53,14 +52,7 @@ def export_single_file(pipe: Any, path: str | os.PathLike[str], export_options: 
 
     with staged_file(target) as staging, tempfile.TemporaryDirectory(STAGING_SUFFIX, ".", staging.parent) as parts:
         model.export(Path(parts))
-        whole = SpeechGraph(
-            lambda name: onnx.load(Path(parts) / graph_files(name)[0]),
-            audio.log_mel,
-            controls,
-            spellings,
-            model.max_positions,
-            model.generation_defaults,
-        ).write(defaults)
+        whole = SpeechGraph(Path(parts), audio.log_mel, controls, spellings, model).write(defaults)
         _check_size(sum(len(tensor.raw_data) for tensor in whole.graph.initializer), model.precision)
         onnx.helper.set_model_props(whole, manifest.metadata())
         staging.write_bytes(whole.SerializeToString())
@@ -121,12 +113,14 @@ def _spellings(tokenizer: Tokenizer, controls: Controls, size: int) -> list[byte
 
 @dataclass(frozen=True)
 class SpeechGraph:
-    part: Callable[[str], onnx.ModelProto]  # the model's own graphs, by name
+    parts: Path  # the folder that has the model's own graphs
     log_mel: LogMel
     controls: Controls
     spellings: Sequence[bytes]  # of every token
-    max_positions: int
-    generation_defaults: Mapping[str, Any]
+    model: Any
+
+    def part(self, name: str) -> onnx.ModelProto:
+        return onnx.load(self.parts / graph_files(name)[0])
 
     def write(self, defaults: Mapping[str, Any]) -> onnx.ModelProto:
         """`defaults` has a value for each input that depends on the pipeline's options."""
@@ -148,7 +142,7 @@ class SpeechGraph:
 
     def _inputs(self, s: Script, defaults: Mapping[str, Any]) -> tuple[Search, Term]:
         """The search that the inputs ask for, and how many sequences to return."""
-        size, positions, controls = len(self.spellings), self.max_positions, self.controls
+        size, positions, controls = len(self.spellings), self.model.max_positions, self.controls
 
         def number(name: str, default: int, least: int, most: int) -> Term:
             value = s.input(name, np.int32, [1], [defaults.get(name, default)]).cast(np.int64)
@@ -160,7 +154,7 @@ class SpeechGraph:
 
         def mask(name: str, shape: list[int], suppressed: str) -> Term:
             given = s.input(name, np.int32, shape, np.ones(shape)).reshape(-1).cast(bool)
-            return ~given | among(self.generation_defaults.get(suppressed) or (), size)
+            return ~given | among(self.model.generation_defaults.get(suppressed) or (), size)
 
         max_length, min_length = number("max_length", positions, 2, positions), number("min_length", 0, 0, positions)
         width, count = (number(name, 1, 1, MAX_SEQUENCES) for name in ("num_beams", "num_return_sequences"))

@@ -12,16 +12,14 @@ from modelyard.errors import DeviceError, InputError
 from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.onnx_file import OnnxModel
 from modelyard.pipelines import Pipeline
-from modelyard.pipelines.tasks.speech.controls import check_language
+from modelyard.pipelines.tasks.speech.attempts import check_language
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.single_file.manifest import (
     DETECT_AND_TELL,
     Manifest,
     check_honoured,
 )
-from modelyard.preprocessors.audio.log_mel import RATE, Samples
-from modelyard.preprocessors.audio.preprocessor import open_audio
-from modelyard.preprocessors.audio.windows import FRAME, Window
+from modelyard.preprocessors.audio import FRAME, RATE, Samples, Window, open_audio
 from modelyard.registry import MODELS, PIPELINES, known_keys
 from modelyard.runtime.devices import parse_device
 from modelyard.tasks import Tasks

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from modelyard.pipelines.tasks.speech.controls import Controls
+from modelyard.pipelines.tasks.speech.attempts import Controls
 from modelyard.pipelines.tasks.speech.single_file.script import Term
 
 
