@@ -142,5 +142,5 @@ def test_without_ray_the_error_names_the_extra(monkeypatch):
 
 
 def test_importing_needs_no_extra():
-    code = "import sys, modelyard.cli.remote; print(*sys.modules)"
+    code = "import sys, modelyard.cli.batch, modelyard.integrations.ray; print(*sys.modules)"
     assert {"ray", "pyarrow"}.isdisjoint(run_python(code).split())

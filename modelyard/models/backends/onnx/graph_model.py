@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from modelyard import graphs
+from modelyard import graphs, kernels
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.config.loading import draft_section
 from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError
@@ -19,7 +19,6 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
-from modelyard.kernels import support
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
@@ -209,7 +208,7 @@ class GraphModel(Checkpoint):
         self._graph_folder = folder
         present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
         names = [*self.graph_names, *present]
-        libraries = [str(support().library)] if self.kernels == "native" else []
+        libraries = [str(kernels.support().library)] if self.kernels == "native" else []
         return {name: Session(folder / graph_files(name)[0], self._device, self._options, libraries) for name in names}
 
     def _session(self, name: str) -> Session:
@@ -261,8 +260,8 @@ def choose_kernels(options: LoadOptions, device: Device, *, exported: bool) -> K
         obstacle = "native kernels run on the CPU provider alone. Use device='cpu', and no other provider"
     elif options.session_options.get("optimized_model_filepath"):
         obstacle = "optimized_model_filepath asks for a file that other programs can open"
-    elif not support().library:
-        obstacle = support().reason
+    elif not kernels.support().library:
+        obstacle = kernels.support().reason
     else:
         return "native"
     if options.kernels == "native":
