@@ -1,15 +1,17 @@
 """A user's config: a file, or a mapping of the same shape."""
 
+import importlib
 import os
+import sys
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from modelyard.config.formats import parse_file
-from modelyard.config.imports import import_listed
-from modelyard.config.paths import anchored_model, anchored_path
+from modelyard.config.loading import anchored_model, anchored_path
 from modelyard.config.records import Record, check
 from modelyard.errors import ConfigError, blaming
 
@@ -32,6 +34,14 @@ class Megatron(Record):
         return self.world_size or self.tensor_model_parallel_size
 
 
+def preprocessor_steps(section: Any) -> list[Any]:
+    """A `preprocessor` section as a list. Of ModelScope's `{train, val}`, `val` is the one that serves inference."""
+    if isinstance(section, Mapping) and section.keys() <= {"train", "val"}:
+        section = section.get("val")
+    steps = [] if section is None else section if isinstance(section, list | tuple) else [section]
+    return [{"type": step} if isinstance(step, str) else step for step in steps]
+
+
 class UserConfig(Record):
     task: str | None = None
     name: str | None = None
@@ -39,7 +49,7 @@ class UserConfig(Record):
     imports: list[str] = []
     model: dict[str, Any] = {}
     pipeline: dict[str, Any] = {}
-    preprocessor: list[Any] = []  # each a mapping with a `type`, or a callable
+    preprocessor: Annotated[list[Any], BeforeValidator(preprocessor_steps)] = []  # mappings with a `type`, or callables
     framework: str | None = None  # ModelScope's configs have it; every graph here runs on ONNX Runtime
     megatron: dict[str, Any] = {}
 
@@ -56,19 +66,6 @@ class UserConfig(Record):
     def _pipeline_by_name(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value or {}
 
-    @field_validator("preprocessor", mode="before")
-    @classmethod
-    def _preprocessors(cls, value: Any) -> Any:
-        return preprocessor_steps(value)
-
-
-def preprocessor_steps(section: Any) -> list[Any]:
-    """A `preprocessor` section as a list. Of ModelScope's `{train, val}`, `val` is the one that serves inference."""
-    if isinstance(section, Mapping) and section.keys() <= {"train", "val"}:
-        section = section.get("val")
-    steps = [] if section is None else section if isinstance(section, list | tuple) else [section]
-    return [{"type": step} if isinstance(step, str) else step for step in steps]
-
 
 def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[UserConfig, str]:
     """Check a config and import the modules that it lists. Also returns what to call it in messages."""
@@ -82,7 +79,7 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> tu
     else:
         raise ConfigError(f"config is a path or a mapping, not {type(config).__name__}.")
     with blaming(f"{origin}: 'imports'"):
-        imports = [import_listed(entry, folder.absolute()) for entry in checked.imports]
+        imports = [_import_listed(entry, folder.absolute()) for entry in checked.imports]
     return checked.model_copy(update={"imports": imports, "model": _with_ranks(checked, origin)}), origin
 
 
@@ -105,3 +102,29 @@ def _anchored(config: UserConfig, folder: Path) -> UserConfig:
         for step in config.preprocessor
     ]
     return config.model_copy(update={"model": anchored_model(config.model, folder), "preprocessor": steps})
+
+
+def _import_listed(entry: str, folder: Path) -> str:
+    """Import a module's name or a file's path, looking in `folder` first.
+
+    Returns the entry that imports it again from any working directory.
+    """
+    path = folder / Path(entry).expanduser()
+    name, home = path.name.removesuffix(".py"), str(path.parent)
+    top = name.partition(".")[0]
+    importlib.invalidate_caches()
+    sys.path.insert(0, home)
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot import {entry!r}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(home)
+
+    beside = PathFinder.find_spec(top, [home])
+    if beside is None:
+        return entry
+    imported = getattr(sys.modules[top], "__file__", None)
+    if beside.origin and os.path.realpath(beside.origin) != os.path.realpath(imported or ""):
+        raise ConfigError(f"cannot import {beside.origin}: {imported or 'a built-in module'} has its name. Rename it.")
+    return str(path)

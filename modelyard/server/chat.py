@@ -6,10 +6,9 @@ from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from modelyard.server import bounds
-from modelyard.server.bodies import Parameters, json_response, new_router, strings
+from modelyard.server.bodies import ALSO_STREAMS, EventStream, Parameters, json_response, new_router, strings
 from modelyard.server.choices import Answer, Choices, FinishReason, Generation
 from modelyard.server.errors import ApiError
-from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.served import TheService
 
 router = new_router("OpenAI")
@@ -104,7 +103,7 @@ async def create_chat_completion(request: ChatRequest, service: TheService) -> R
     bounds.check_texts(contents, limits, "messages")
     bounds.check_characters(contents + strings(request.chat_template_kwargs), limits, "messages")
     options = {
-        **bounds.default_length(served, limits, to_the_end=True),
+        **served.default_length(limits, to_the_end=True),
         **request.options(limits, "max_completion_tokens" if request.max_completion_tokens else "max_tokens"),
         **request.model_dump(include={"chat_template_kwargs"}, exclude_none=True),
         **({"return_full_text": False} if served.defaults.get("return_full_text") else {}),
@@ -114,11 +113,8 @@ async def create_chat_completion(request: ChatRequest, service: TheService) -> R
     heading = choices.heading("chatcmpl")
     if request.stream:
         return await EventStream.start(choices.events({**heading, "object": "chat.completion.chunk"}, _Deltas()))
-    finished = [
-        ChatChoice(index=index, message=Reply(content=result["text"]), finish_reason=result["finish_reason"])
-        for index, result in enumerate(await choices.collect())
-    ]
-    return json_response(ChatCompletion(**heading, choices=finished, **choices.summary()))
+    answer = await choices.collect(lambda text: {"message": Reply(content=text)})
+    return json_response(ChatCompletion(**heading, **answer))
 
 
 class _Deltas:

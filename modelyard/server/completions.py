@@ -6,10 +6,9 @@ from fastapi import Response
 from pydantic import BaseModel
 
 from modelyard.server import bounds
-from modelyard.server.bodies import Texts, json_response, new_router
+from modelyard.server.bodies import ALSO_STREAMS, EventStream, Texts, json_response, new_router
 from modelyard.server.choices import Answer, Choices, FinishReason, Generation
 from modelyard.server.errors import ApiError
-from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.served import TheService
 
 router = new_router("OpenAI")
@@ -40,7 +39,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
     served, limits = service.find(request.model, "completions"), service.limits
     bounds.check_sequences(len(request.prompt) * (request.n or 1), limits, "n" if request.n else "prompt")
     bounds.check_texts(request.prompt, limits, "prompt")
-    options = {**bounds.default_length(served, limits), **request.options(limits)}
+    options = {**served.default_length(limits), **request.options(limits)}
     if served.takes("return_full_text") and request.echo is not None:
         options["return_full_text"] = request.echo
     elif request.echo:
@@ -50,11 +49,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
     heading = choices.heading("cmpl")
     if request.stream:
         return await EventStream.start(choices.events({**heading, "object": "text_completion"}, _piece))
-    finished = [
-        CompletionChoice(index=index, text=result["text"], finish_reason=result["finish_reason"])
-        for index, result in enumerate(await choices.collect())
-    ]
-    return json_response(Completion(**heading, choices=finished, **choices.summary()))
+    return json_response(Completion(**heading, **await choices.collect(lambda text: {"text": text})))
 
 
 def _piece(index: int, text: str, end: FinishReason | None) -> list[dict[str, Any]]:

@@ -12,10 +12,9 @@ import pytest
 
 from modelyard.errors import ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError
 from modelyard.integrations.ray import start_local
+from modelyard.integrations.ray.cluster import Request, place
 from modelyard.integrations.ray.layouts import Columns, Pickles
-from modelyard.integrations.ray.ledger import Ledger
-from modelyard.integrations.ray.placement import Request, place
-from modelyard.integrations.ray.recipe import Recipe
+from modelyard.integrations.ray.worker import Ledger, Recipe
 from tests.isolation import run_python
 
 CPUS = [{"CPU": 4.0}, {"CPU": 3.0}]
@@ -143,5 +142,5 @@ def test_without_ray_the_error_names_the_extra(monkeypatch):
 
 
 def test_importing_needs_no_extra():
-    code = "import sys, modelyard.cli.remote; print(*sys.modules)"
+    code = "import sys, modelyard.cli.batch, modelyard.integrations.ray; print(*sys.modules)"
     assert {"ray", "pyarrow"}.isdisjoint(run_python(code).split())

@@ -2,15 +2,14 @@
 
 import hashlib
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict, field_validator
+from pydantic import field_validator
 
-from modelyard import graphs
+from modelyard import graphs, kernels
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.config.loading import draft_section
 from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError
@@ -20,28 +19,23 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
-from modelyard.kernels import support
-from modelyard.models.backends.onnx.kernel_choice import choose_kernels
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
 from modelyard.registry import MODELS, known_keys
-from modelyard.registry.arguments import takes_known_keys
 from modelyard.runtime import graph_cache
-from modelyard.runtime.devices import CUDA_PROVIDER, Device, choose_device, parse_device
+from modelyard.runtime.devices import CPU_PROVIDER, Device, choose_device, parse_device, wants_cuda
 from modelyard.runtime.session import Session
 
 GraphRecipe = Callable[[Graph, Weights, Target], None]
 
 
-class Settings(Record):
+class Settings(Record, extra="ignore"):
     """The keys of `config.json` that an architecture reads.
 
     Declare every key that changes what the model computes. Where the graph implements only some values of one, type it
     as a `Literal` of those, so that the others are refused.
     """
-
-    model_config = ConfigDict(extra="ignore")
 
     quantization_config: None = None
     pruned_heads: dict[str, Any] = {}
@@ -87,7 +81,7 @@ class GraphModel(Checkpoint):
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
         super().__init__(model_dir, device="cpu", **options)
-        self._options = self._checked(options, "model")
+        self._options = self._load_options(options)
         self._folder = Path(model_dir).absolute()
         folder_config = FolderConfig.read(self._folder)
         self._export = folder_config.export
@@ -127,20 +121,11 @@ class GraphModel(Checkpoint):
             return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
         return [*cls.side_files(repository), *cls.weight_files(repository)]
 
-    @classmethod
-    def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
-        if takes_known_keys(cls):
-            cls._checked(options, origin, prefix)
-
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
         checked = check(self.ExportOptions, options, origin="export")
         if self._export and options:
             raise ConfigError(f"{self._folder} is an export, and can only be copied. Export the source model again.")
-        for name in self.repository.files.intersection(
-            (self.files if self._export else self.side_files)(self.repository)
-        ):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._folder / name, folder / name)
+        self.repository.copy((self.files if self._export else self.side_files)(self.repository), folder)
         if self._export:
             return self._export.model_dump(exclude_none=True)
         self._build(folder, checked, "portable")
@@ -153,7 +138,7 @@ class GraphModel(Checkpoint):
         self.sessions = {}
 
     @classmethod
-    def _checked(cls, options: Mapping[str, Any], origin: str, prefix: str = "") -> LoadOptions:
+    def _load_options(cls, options: Mapping[str, Any], origin: str = "model", prefix: str = "") -> LoadOptions:
         checked = check(LoadOptions, options, origin=origin, prefix=prefix)
         for key in ("attention_cache_mb", "draft_model", "prefix_cache_mb"):
             if getattr(checked, key) is not None and key not in cls.generation_keys:
@@ -192,9 +177,8 @@ class GraphModel(Checkpoint):
                 )
             return choose_device(asked or export.device), export.precision
 
-        providers = [entry if isinstance(entry, str) else entry[0] for entry in self._options.providers or ()]
         gpu_kernels = self.fp32_on_cuda or precision != "fp32"
-        device = choose_device(name, auto_gpu=gpu_kernels and CUDA_PROVIDER in (providers or [CUDA_PROVIDER]))
+        device = choose_device(name, auto_gpu=gpu_kernels and wants_cuda(self._options.providers))
         if device.kind == "cuda" and not gpu_kernels:
             raise DeviceError("CUDA has no fused kernel for generation in fp32. Use precision='fp16', or device='cpu'.")
         return device, precision or ("fp16" if device.kind == "cuda" else "fp32")
@@ -224,7 +208,7 @@ class GraphModel(Checkpoint):
         self._graph_folder = folder
         present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
         names = [*self.graph_names, *present]
-        libraries = [str(support().library)] if self.kernels == "native" else []
+        libraries = [str(kernels.support().library)] if self.kernels == "native" else []
         return {name: Session(folder / graph_files(name)[0], self._device, self._options, libraries) for name in names}
 
     def _session(self, name: str) -> Session:
@@ -263,3 +247,23 @@ def _code_digest(cls: type) -> str:
     for path in files:
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def choose_kernels(options: LoadOptions, device: Device, *, exported: bool) -> Kernels:
+    """Only `auto` may fall back."""
+    if options.kernels == "portable":
+        return "portable"
+    providers = {entry if isinstance(entry, str) else entry[0] for entry in options.providers or ()}
+    if exported:
+        obstacle = "an export holds portable graphs. Load the source model instead"
+    elif device.kind != "cpu" or providers - {CPU_PROVIDER}:
+        obstacle = "native kernels run on the CPU provider alone. Use device='cpu', and no other provider"
+    elif options.session_options.get("optimized_model_filepath"):
+        obstacle = "optimized_model_filepath asks for a file that other programs can open"
+    elif not kernels.support().library:
+        obstacle = kernels.support().reason
+    else:
+        return "native"
+    if options.kernels == "native":
+        raise DeviceError(f"Cannot use kernels='native': {obstacle}.")
+    return "portable"

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,7 @@ from modelyard.models.base import Model
 from modelyard.registry import known_keys
 from modelyard.runtime.process import Owner
 
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", extra="torch", purpose="TorchModel")
+torch: Any = require("torch", extra="torch", purpose="TorchModel")
 
 
 class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
@@ -51,7 +48,7 @@ class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
         self._process.check()
         with torch.no_grad():
             outputs = hook(_convert(inputs, self._to_tensor), **options)
-        return _stream(outputs) if isinstance(outputs, Iterator) else _convert(outputs, _to_array)
+        return _stream(outputs) if isinstance(outputs, Iterator) else _convert(outputs, to_array)
 
     def _to_tensor(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -61,19 +58,15 @@ class TorchModel(Model, torch.nn.Module):  # type: ignore[misc]
         return value.to(self.device, self._float_type if value.is_floating_point() else None)
 
 
-def _stream(outputs: Iterator[Any]) -> Generator[Any, None, None]:
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _stream(outputs: Iterator[Any]) -> Generator[Any]:
     """Gradients are off while the hook runs, and not while its reader does."""
     with contextlib.closing(outputs) if isinstance(outputs, Generator) else contextlib.nullcontext():
-        while True:
-            with torch.no_grad():
-                try:
-                    output = next(outputs)
-                except StopIteration:
-                    return
-            yield _convert(output, _to_array)
+        for output in outputs:
+            yield _convert(output, to_array)
 
 
-def _to_array(value: Any) -> Any:
+def to_array(value: Any) -> Any:
     if not torch.is_tensor(value):
         return value
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

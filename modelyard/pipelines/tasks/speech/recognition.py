@@ -1,6 +1,6 @@
 """auto-speech-recognition: audio of any length, to text with its times.
 
-A recording goes on through `transcript` (windows), `listener` (what counts in each) and `attempts` (the requests).
+A recording goes on through `listener` (its windows, and what counts in each) and `attempts` (the requests).
 """
 
 import contextlib
@@ -10,19 +10,13 @@ from typing import Any, cast
 
 from modelyard.errors import ModelError
 from modelyard.models.architectures.whisper import Whisper
-from modelyard.pipelines.base import Pipeline
+from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.batching import progress
-from modelyard.pipelines.checks import Check
-from modelyard.pipelines.reference import Reference
-from modelyard.pipelines.tasks.speech.attempts import Writer
-from modelyard.pipelines.tasks.speech.controls import Controls
-from modelyard.pipelines.tasks.speech.listener import Listener
+from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
+from modelyard.pipelines.tasks.speech.listener import Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
-from modelyard.pipelines.tasks.speech.transcript import Transcript
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
-from modelyard.preprocessors.audio.log_mel import RATE
-from modelyard.preprocessors.audio.preprocessor import AudioPreprocessor
-from modelyard.preprocessors.audio.signals import Recording
+from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording
 from modelyard.preprocessors.base import steps_of
 from modelyard.registry import register_task
 from modelyard.tasks import Inputs, OutputKeys, Tasks
@@ -91,7 +85,7 @@ class SpeechRecognitionPipeline(Pipeline):
         return export_single_file(self, folder, options)
 
     def _check_options(self, options: Any) -> None:
-        self.controls.check(options.language, translate=options.translate)
+        check_language(self.controls.languages, options)
 
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
         listener = Listener(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)
