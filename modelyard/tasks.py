@@ -57,6 +57,7 @@ class InputKind(NamedTuple):
 
 _AUDIO = "aac ac3 aif aifc aiff amr ape au caf flac m4a m4b mka mp2 mp3 mpga oga ogg opus sph w64 wav weba wma wv"
 _VIDEO = "3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv"
+_IMAGES = "avif bmp gif heic heif j2k jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp"
 
 
 class Inputs:
@@ -68,5 +69,10 @@ class Inputs:
         "audio",
         frozenset(f".{suffix}" for suffix in f"{_AUDIO} {_VIDEO}".split()),
         'Audio comes as {"base64": "..."}, or as {"array": [...], "sampling_rate": N}.',
+    )
+    IMAGE: Final = InputKind(
+        "cv",
+        frozenset(f".{suffix}" for suffix in _IMAGES.split()),
+        'An image comes as {"base64": "..."}, never as a path or a URL.',
     )
     UNDECLARED: Final = InputKind("default")

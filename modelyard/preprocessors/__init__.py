@@ -1,7 +1,8 @@
 """From users' inputs to arrays, and from tokens back to text."""
 
 from modelyard.preprocessors.base import Preprocessor
+from modelyard.preprocessors.image import ImagePreprocessor
 from modelyard.preprocessors.text.preprocessor import TextPreprocessor
 from modelyard.preprocessors.text.tokenizer import Tokenizer
 
-__all__ = ["Preprocessor", "TextPreprocessor", "Tokenizer"]
+__all__ = ["ImagePreprocessor", "Preprocessor", "TextPreprocessor", "Tokenizer"]

@@ -50,3 +50,12 @@ def load_pretrained(auto_class: str, folder: Path, dtype: str) -> tuple[Any, dic
             experts_implementation=None,
         )
     return model.eval(), report
+
+
+def load_image_processor(folder: Path, purpose: str) -> Any:
+    """The variant that runs on Pillow, and so needs no torchvision."""
+    library = import_transformers(purpose)
+    with blamed(f"transformers cannot load the image processor of {folder}"), quiet():
+        return library.AutoImageProcessor.from_pretrained(
+            folder, backend="pil", local_files_only=True, trust_remote_code=False
+        )
