@@ -20,6 +20,8 @@ class Role(enum.Flag):
     """It sees many tokens at once, where a CPU is faster on whole rows of 8 bits than on blocks."""
     WIDE_RANGE = enum.auto()
     """Its results can pass 65,504, so they are computed in fp32 even in an fp16 graph."""
+    UNQUANTISED = enum.auto()
+    """Even 8 bits cost much quality, so its weights stay floats."""
 
 
 class Target(NamedTuple):
@@ -41,7 +43,7 @@ class Target(NamedTuple):
 
     def bits(self, role: Role) -> int | None:
         """The size of a quantised weight, or None where weights stay floats."""
-        if self.precision in ("fp32", "fp16"):
+        if self.precision in ("fp32", "fp16") or Role.UNQUANTISED in role:
             return None
         return 8 if self.precision == "int8" or Role.SENSITIVE in role or self.by_rows(role) else 4
 

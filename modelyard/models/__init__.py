@@ -8,6 +8,8 @@ from modelyard.models.base import Model
 from modelyard.models.causal import CausalModel
 from modelyard.models.encoder import EncoderModel
 from modelyard.models.encoder_decoder import EncoderDecoderModel
+from modelyard.models.image_encoder import ImageBackbone, ImageFeatures, ImageHead
+from modelyard.models.image_protocols import ImageClassifier, ImageEncoder
 from modelyard.models.protocols import Encoder, Generator, Seq2Seq, TextEncoder
 
 if TYPE_CHECKING:
@@ -20,6 +22,11 @@ __all__ = [
     "EncoderModel",
     "Generator",
     "GraphModel",
+    "ImageBackbone",
+    "ImageClassifier",
+    "ImageEncoder",
+    "ImageFeatures",
+    "ImageHead",
     "Model",
     "Seq2Seq",
     "Settings",

@@ -45,6 +45,11 @@ def choose_model(source: Source, task: str | None) -> Any:
     if on_torch and not backend and kind == source.checkpoint_config.get("model_type") and on_torch.fits(source):
         return on_torch
 
+    if kind is None and "pretrained_cfg" in source.checkpoint_config:
+        raise ModelError(
+            f"{name} is in timm's format, which modelyard does not read. "
+            "Use a checkpoint in transformers' format, such as microsoft/resnet-50."
+        )
     if kind is None:
         raise ModelError(
             f"{name} is not a model folder: it has no {CONFIG_NAME} with a model_type, "

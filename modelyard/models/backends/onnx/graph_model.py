@@ -80,6 +80,9 @@ class GraphModel(Checkpoint):
     unused_graph_names: ClassVar[tuple[str, ...]] = ()
     """Graphs that older exports hold. They are copied with the rest, and never run."""
 
+    session_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The `session_options` that its graphs run best with. The user's come before them."""
+
     fp32_on_cuda: ClassVar[bool] = True
     generation_keys: ClassVar[tuple[str, ...]] = ()
     """Which of the load keys that serve only generation it has a use for."""
@@ -225,7 +228,9 @@ class GraphModel(Checkpoint):
         present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
         names = [*self.graph_names, *present]
         libraries = [str(support().library)] if self.kernels == "native" else []
-        return {name: Session(folder / graph_files(name)[0], self._device, self._options, libraries) for name in names}
+        wanted = {**self.session_defaults, **self._options.session_options}
+        options = self._options.model_copy(update={"session_options": wanted})
+        return {name: Session(folder / graph_files(name)[0], self._device, options, libraries) for name in names}
 
     def _session(self, name: str) -> Session:
         if not (session := self.sessions.get(name)):

@@ -41,6 +41,7 @@ class TransformersModel(Checkpoint):
                 f"The weights in {folder} lack {len(missing)} tensor(s), such as {missing[0]!r}, that "
                 f"{type(module).__name__} needs. The checkpoint is of another kind, or does not match its config.json."
             )
+        self.missing_weights: list[str] = sorted(report["missing_keys"])
         self.unused_weights: list[str] = sorted(report["unexpected_keys"])
         self._module = module.to(self.device)
         self.loaded()
