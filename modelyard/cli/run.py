@@ -34,7 +34,7 @@ def run(
     target: Target,
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="INPUT", help="Texts or, for speech, files and folders. With none, stdin is read."),
+        typer.Argument(metavar="INPUT", help="Texts, or audio or image files and folders. With none, stdin is read."),
     ] = None,
     model: ModelName = None,
     settings: Settings = None,
@@ -50,13 +50,13 @@ def run(
             "--output",
             "-o",
             metavar="PATH",
-            help="With --input, the JSONL file to write or resume. For speech, a folder, or one input's file.",
+            help="With --input, the JSONL file to write or resume. For audio or images, a folder or one file.",
         ),
     ] = None,
     column: Annotated[
         str | None, typer.Option("--column", metavar="NAME", help="The column or field of --input to use.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace transcripts that exist.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")] = False,
     ray: Annotated[
         str | None,
         typer.Option("--ray", metavar="[ADDRESS]", help="Share --input out over a Ray cluster, or over a local Ray."),

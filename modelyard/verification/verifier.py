@@ -28,6 +28,7 @@ TEXTS = (
     "Thanks!",
 )
 MAX_RECORDINGS = 4
+MAX_IMAGES = 64
 
 
 def verify(
@@ -36,11 +37,13 @@ def verify(
     reference: str | os.PathLike[str] | None = None,
     texts: Sequence[str] = TEXTS,
     audio: Sequence[Any] | None = None,
+    images: Sequence[Any] | None = None,
 ) -> Report:
     """Compare a pipeline with transformers, and raise `VerificationError` if it differs by more than its precision may.
 
     `reference` names the source model. It is needed only for an export whose source was a local folder. For speech,
-    `audio` lists recordings whose first windows are used in the place of synthetic sound.
+    `audio` lists recordings whose first windows are used in the place of synthetic sound. `images` does the
+    same for pictures.
     """
     model, last = pipe.model, next(reversed(steps_of(pipe.preprocessor)), None)
     by_protocol = isinstance(model, Generator | TextEncoder) and isinstance(last, TextPreprocessor)
@@ -58,12 +61,15 @@ def verify(
     hears = task_named(pipe.task).input == Inputs.AUDIO
     if audio is not None and not (hears and isinstance(audio, list | tuple) and 0 < len(audio) <= MAX_RECORDINGS):
         raise ConfigError(f"audio is a list of 1 to {MAX_RECORDINGS} recordings, for a task that reads audio.")
+    sees = task_named(pipe.task).input == Inputs.IMAGE
+    if images is not None and not (sees and isinstance(images, list | tuple) and 0 < len(images) <= MAX_IMAGES):
+        raise ConfigError(f"images is a list of 1 to {MAX_IMAGES} images, for a task that reads images.")
     pipe._check_open()
 
     precision = getattr(model, "precision", "fp32")
     eight_bits = isinstance(model, Encoder) and (model.device, precision) == ("cpu", "int4")
     folder = _source_folder(model, pipe._all_steps(), reference)
-    theirs = Reference(folder, TOLERANCES["int8" if eight_bits else precision], texts, audio or ())
+    theirs = Reference(folder, TOLERANCES["int8" if eight_bits else precision], texts, audio or images or ())
     checks = (*(_model_checks(model, last, theirs) if by_protocol else ()), *pipe.reference_checks(theirs))
     report = Report(model.repository.source, precision, model.device, theirs.tolerance, checks)
     if not report.passed:

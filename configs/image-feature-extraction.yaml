@@ -1,0 +1,5 @@
+task: image-feature-extraction
+model: facebook/dinov2-small
+preprocessor:
+  type: image-feature-extraction
+  background: white
