@@ -9,6 +9,8 @@ from modelyard.models.causal import CausalModel
 from modelyard.models.encoder import EncoderModel
 from modelyard.models.encoder_decoder import EncoderDecoderModel
 from modelyard.models.heads import Backbone, Head, register_encoder
+from modelyard.models.image_encoder import ImageBackbone, ImageFeatures, ImageHead
+from modelyard.models.image_protocols import ImageClassifier, ImageEncoder
 from modelyard.models.protocols import (
     Encoder,
     Generator,
@@ -32,6 +34,11 @@ __all__ = [
     "Generator",
     "GraphModel",
     "Head",
+    "ImageBackbone",
+    "ImageClassifier",
+    "ImageEncoder",
+    "ImageFeatures",
+    "ImageHead",
     "MaskFiller",
     "Model",
     "Seq2Seq",

@@ -69,19 +69,19 @@ class _Sequences(SequenceClassifier, Backbone):
     def outputs(self, g: Builder, hidden_states: Value) -> Mapping[str, Value]:
         head = self.sequence_head
         pooled = g.first(hidden_states, alone=True) if head.pooling == "cls" else g.mean(hidden_states)
-        return {"logits": head(g.at(role=Role.EXACT), pooled, self)}
+        return {"logits": head(g.at(role=Role.UNQUANTISED), pooled, self)}
 
 
 class _Tokens(TokenClassifier, Backbone):
     def outputs(self, g: Builder, hidden_states: Value) -> Mapping[str, Value]:
-        return {"logits": self.token_head(g.at(role=Role.EXACT), hidden_states, self)}
+        return {"logits": self.token_head(g.at(role=Role.UNQUANTISED), hidden_states, self)}
 
 
 class _Spans(SpanFinder, Backbone):
     input_names = ("input_ids", "token_type_ids")
 
     def outputs(self, g: Builder, hidden_states: Value) -> Mapping[str, Value]:
-        return {"logits": self.span_head(g.at(role=Role.EXACT), hidden_states, self)}
+        return {"logits": self.span_head(g.at(role=Role.UNQUANTISED), hidden_states, self)}
 
 
 class _Masks(MaskFiller, Backbone):
