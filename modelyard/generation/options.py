@@ -29,7 +29,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "max_time": None,
     "num_beam_groups": 1,
     "penalty_alpha": 0,
-    "renormalize_logits": False,
     "sequence_bias": None,
     "token_healing": False,
     "top_h": None,
@@ -72,6 +71,7 @@ class GenerationOptions(Options):
     forced_eos_token_id: TokenIds = ()
 
     prompt_lookup_num_tokens: NonNegativeInt = 15
+    renormalize_logits: bool = False
 
     @model_validator(mode="before")
     @classmethod

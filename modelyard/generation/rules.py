@@ -70,6 +70,13 @@ class Force:
             scores[_known(self.ids, scores)] = 0
 
 
+def renormalize(tokens: Sequence[int], scores: Logits) -> None:
+    """Make the scores log-probabilities again, after the other rules. It changes how beams compare."""
+    if np.isfinite(best := scores.max()):
+        scores -= best
+        scores -= np.log(np.exp(scores).sum())
+
+
 def _known(ids: Sequence[int], scores: Logits) -> list[int]:
     """Checkpoints do name tokens beyond their vocabulary. Such a token is never chosen anyway."""
     return [token for token in ids if token < len(scores)]
@@ -90,5 +97,6 @@ def rules_for(options: GenerationOptions, prompt_length: int, max_length: int) -
         (options.forced_eos_token_id, Force(options.forced_eos_token_id, max_length - 1)),
         (options.suppress_tokens, Forbid(options.suppress_tokens)),
         (options.begin_suppress_tokens, Forbid(options.begin_suppress_tokens, first_free, first_free + 1)),
+        (options.renormalize_logits, renormalize),
     ]
     return [rule for wanted, rule in candidates if wanted]

@@ -96,6 +96,13 @@ class EncoderBatch(Batch):
         counts = self.graph.op("ReduceSum", self.real.cast(np.int64), self.graph.ints([1]), keepdims=0)
         return self.graph.op("CumSum", counts, self.graph.ints(0), exclusive=1)
 
+    def last_tokens(self, token: int) -> Value:
+        """Where the last token with that id in each row lies among the packed ones."""
+        graph = self.graph
+        found = graph.op("Equal", self._input_ids.cast(np.int64), graph.ints(token), dtype=bool)
+        places = graph.op("And", found, self.real).cast(np.int64) * self._token_at_place
+        return graph.op("ReduceMax", places, graph.ints([1]), keepdims=0)
+
     def output(self, name: str, x: Value) -> None:
         """Give out a value as [rows, columns, width], with zeros for padding."""
         mask = self.graph.op("Unsqueeze", self.real.cast(x.dtype), self.graph.ints([2]))

@@ -95,6 +95,17 @@ class Builder:
         assert isinstance(self._batch, EncoderBatch), "only an encoder pools its tokens"
         return self.op("Gather", x, self._batch.first_tokens)
 
+    def last(self, x: Value, token: int) -> Value:
+        """Each text's row at the last place where it has the id `token`: [texts, width]."""
+        assert isinstance(self._batch, EncoderBatch), "only an encoder pools its tokens"
+        return self.op("Gather", x, self._batch.last_tokens(token))
+
+    def previous(self, ids: Value, start: int) -> Value:
+        """For each token, the id before it in its text. A text's first token gets `start`."""
+        graph, ids = self._graph, ids.cast(np.int64)
+        moved = graph.op("Slice", graph.op("Pad", ids, graph.ints([1, 0])), graph.ints([0]), graph.ints([-1]))
+        return graph.op("Where", self.positions.cast(bool), moved, graph.ints(start), dtype=np.int64)
+
     def embed(self, ids: Value, name: str, *, rows: int | None = None) -> Value:
         """Look `ids` up in `name.weight`, which must have at least `rows` rows."""
         table = self.weight(f"{name}.weight")
@@ -109,10 +120,13 @@ class Builder:
         """Apply `layer.weight`, and `layer.bias` if `bias` is set. Several layers run as one product, side by side."""
         return self._product(x, [self._read_linear(each, bias) if isinstance(each, str) else each for each in layers])
 
-    def head(self, x: Value, name: str, *, gain: Array | None = None, shortlisted: bool = True) -> Value:
+    def head(
+        self, x: Value, name: str, *, gain: Array | None = None, shortlisted: bool = True, bias: Array | None = None
+    ) -> Value:
         """The output head, applied to those tokens alone whose logits are wanted.
 
         Give the last norm's `gain` if it makes a few features so large that rounding would lose their neighbours.
+        `bias` takes the place of `name.bias`, for a checkpoint that stores it elsewhere.
         `shortlisted` is accepted for older plugins, and has no effect: every logit is always computed in full.
         """
         assert isinstance(self._batch, DecoderBatch | PagedBatch), "only a decoder has a head"
@@ -120,7 +134,8 @@ class Builder:
         g, shift = self.at(role=Role.SENSITIVE), None
         if gain is not None and self._target.bits(g._role):
             shift = np.sqrt(np.abs(gain.astype(np.float32))).clip(min=0.01)  # the weights take half of the range
-        return g._product(wanted, [self._read_linear(name, self.has(f"{name}.bias"))], shift)
+        layer = self._read_linear(name, bias is None and self.has(f"{name}.bias"))
+        return g._product(wanted, [layer if bias is None else layer._replace(bias=bias)], shift)
 
     def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
         return self._norm(x, name, epsilon, ["weight", "bias"])

@@ -186,6 +186,11 @@ class Seq2Seq(Generator):
         return self.max_positions
 
     @property
+    def source_vocabulary_size(self) -> int:
+        """How many tokens the encoder knows."""
+        return self.vocabulary_size
+
+    @property
     def start_token(self) -> int:
         for key in ("decoder_start_token_id", "bos_token_id"):
             for settings in (self.generation_config, self.checkpoint_config):

@@ -6,6 +6,7 @@ from pydantic import PositiveInt
 
 from modelyard.config import Options
 from modelyard.errors import ConfigError, InputError
+from modelyard.models import Seq2Seq
 from modelyard.preprocessors import Tokenizer
 
 _TRAINED_LENGTH = 512  # of T5, for a checkpoint that states none
@@ -39,7 +40,9 @@ class InputFitter:
         # transformers writes 1e30 for "no limit".
         usual = next((int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9), _TRAINED_LENGTH)
         self._usual = min(usual, self._ceiling)
-        self._vocabulary_size: int = model.vocabulary_size
+        self._vocabulary_size: int = (
+            model.source_vocabulary_size if isinstance(model, Seq2Seq) else model.vocabulary_size
+        )
         self._tokenizer = tokenizer
         self._cuts = cuts
 
