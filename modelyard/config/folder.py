@@ -71,6 +71,10 @@ class FolderConfig(Record):
         """Whether its choices hold for this task. They do not if they were made for another."""
         return task_named(self.task).name in (None, task)
 
+    def has_model_for(self, task: str | None) -> bool:
+        """Whether its `model` section holds for this task: its own, or the one whose models its own runs."""
+        return self.serves(task) or task_named(self.task).model_task == task
+
     @property
     def export(self) -> Export | None:
         return self.modelyard.export if self.modelyard else None

@@ -6,7 +6,7 @@ from modelyard.config.folder import FILE_NAME
 from modelyard.errors import ModelError, blaming
 from modelyard.hub.onnx_files import read_outline
 from modelyard.models.source import CONFIG_NAME, Source, find_graph, folder_world_size
-from modelyard.registry import MODELS
+from modelyard.registry import MODELS, PIPELINES
 from modelyard.registry.tasks import task_named
 from modelyard.tasks import Tasks
 
@@ -22,6 +22,7 @@ TASK_KEY = "modelyard.task"
 
 def choose_model(source: Source, task: str | None) -> Any:
     """The class that loads `source` for a task. No weights are downloaded yet."""
+    task = task if task in MODELS.modules else task_named(task).model_task
     name, kind = source.repository.source, source.model_type(task)
     if runs_onnx(source, task):
         if cls := MODELS.get(ONNX_TYPE, task or Tasks.onnx_base):
@@ -68,7 +69,8 @@ def choose_task(source: Source, base: type = object) -> str | None:
     if named and (named in tasks or not tasks):
         return named
     runnable = [task for task in MODELS.modules if (cls := MODELS.get(TORCH_TYPE, task)) and issubclass(cls, base)]
-    made_for = [task for task in (*tasks, *runnable) if recognises(task, source)]
+    borrowing = [task for task in PIPELINES.modules if task_named(task).model_task in {*tasks, *runnable} - {task}]
+    made_for = [task for task in (*tasks, *runnable, *borrowing) if recognises(task, source)]
     return max(made_for or tasks, key=lambda task: task_named(task).priority, default=None)
 
 

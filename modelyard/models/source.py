@@ -58,7 +58,7 @@ class Source:
         if self.asked.type or self.repository.graph:
             return self.asked.type
         kind = self.folder_config.model.get("type")
-        if not kind or (task and not self.folder_config.serves(task)):
+        if not kind or (task and not self.folder_config.has_model_for(task)):
             kind = self.checkpoint_config.get("model_type") or kind
         return str(kind) if kind else None
 

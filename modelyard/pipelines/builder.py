@@ -57,6 +57,7 @@ def build_pipeline(
         device = user.device if device is None else device
         if parse_device(device):
             choose_device(device)  # a missing GPU is found before anything is downloaded
+    asked = task
     with blaming(origin if task is None else _ARGUMENTS):
         task = user.task if task is None else task
         task = None if task is None else known_task(task)
@@ -67,7 +68,10 @@ def build_pipeline(
     folder = found.folder if found.folder.serves(task) else FolderConfig()
     if _runs_onnx(found, task):
         folder = folder.model_copy(update={"pipeline": {"type": ONNX_TYPE, **folder.pipeline}})
-    choice = choose_pipeline(task, folder, Level(user.pipeline, origin), Level(keywords, _ARGUMENTS, ""))
+    implied = task_named(task).options_in
+    folder = folder.model_copy(update={"pipeline": {**implied(folder.task), **folder.pipeline}})
+    levels = Level(implied(user.task) | user.pipeline, origin), Level(implied(asked) | keywords, _ARGUMENTS, "")
+    choice = choose_pipeline(task, folder, *levels)
     steps, built = _preprocessor(preprocessor, user, origin, folder, task, found.repository)
 
     if found.source:

@@ -1,5 +1,6 @@
 """What each task declares about itself. The command line, the server, Ray and `verify` read it here."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from modelyard.tasks import InputKind, Inputs
 _Class = TypeVar("_Class", bound=Callable[..., Any])
 
 Recogniser = Callable[[Mapping[str, Any], Collection[str]], bool]
+
+_FIELD, _VALUE = re.compile(r"\{(\w+)\}"), r"[\w-]{1,32}?"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,20 @@ class Task:
     routes: Sequence[str] = ()
     priority: int = 0
     recognises: Recogniser | None = None
+
+    @property
+    def model_task(self) -> str | None:
+        """The task whose models it runs."""
+        return getattr(self.pipeline, "model_task", None) or self.name
+
+    def options_in(self, name: str | None) -> dict[str, str]:
+        """The options that a name gives, by filling in the fields of one of the aliases."""
+        for alias in self.aliases:
+            parts = _FIELD.split(alias)  # text and field names in turn
+            pattern = "".join(f"(?P<{part}>{_VALUE})" if i % 2 else re.escape(part) for i, part in enumerate(parts))
+            if found := re.fullmatch(pattern, name or ""):
+                return found.groupdict()
+        return {}
 
 
 DECLARED: dict[str, Task] = {}
@@ -44,7 +61,8 @@ def register_task(
     """Declare a task, and register the decorated class as its pipeline, and that one's default preprocessor.
 
     Args:
-        aliases: Other names that users may give.
+        aliases: Other names that users may give. One may have fields, as in "resize_to_{width}", and what a user
+            writes in their place becomes the options of those names.
         default_model: What runs when no model is named.
         input: What it reads, such as `Inputs.TEXT`.
         result_keys: The keys that every result has, whichever pipeline gives it.
@@ -75,4 +93,4 @@ def has_head(*suffixes: str) -> Recogniser:
 def task_named(name: str | None) -> Task:
     """The task of that name or alias. One that nobody has declared promises nothing."""
     PIPELINES.load()
-    return DECLARED.get(name or "") or Task(name)
+    return DECLARED.get(name or "") or next((task for task in DECLARED.values() if task.options_in(name)), Task(name))

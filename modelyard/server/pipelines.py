@@ -33,7 +33,11 @@ class PipelineRequest(Parameters):
 @router.post("/pipelines/{name:path}", response_model=Any, responses=ALSO_STREAMS)
 async def run_pipeline(name: str, request: PipelineRequest, service: TheService) -> Response:
     """Call a pipeline by its model's id, or by its task if no other has the same. The body is the call's result."""
-    of_task = [served for served in service.served.values() if served.pipe.task == task_named(name).name]
+    task = task_named(name)
+    implied = {} if name in service.served else task.options_in(name)
+    of_task = [served for served in service.served.values() if served.pipe.task == task.name]
+    of_task = [served for served in of_task if implied.items() <= served.defaults.items()] or of_task
+    request = request.model_copy(update={"options": implied | (request.options or {})})
     served = of_task[0] if len(of_task) == 1 and name not in service.served else service.find(name)
     inputs, options = await asyncio.to_thread(_checked, served, request, service.limits)
     with naming("input", "options"):

@@ -36,16 +36,16 @@ class Text2TextGenerationPipeline(GeneratingPipeline):
     def set_up(self) -> None:
         super().set_up()
         self._fit = InputFitter(self.model, self.tokenizer)
-        self._sub_task(self._defaults.get("sub_task"))
+        self._entry(self._defaults)
 
     def preprocess(self, inputs: Any, options: Text2TextOptions) -> Prompt:
-        prefix = self._sub_task(options.sub_task).get("prefix") or ""
+        prefix = self._entry(vars(options)).get("prefix") or ""
         source, truncated = self._fit(tokenize(steps_of(self.preprocessor), inputs, prefix), options)
         return Prompt([self.model.start_token], truncated, source=source)
 
     def stream(self, inputs: Prompt, options: Text2TextOptions) -> Iterable[Mapping[str, Any]]:  # type: ignore[override]
         """Beams that the checkpoint chose give one chunk, since the best is known only at the end."""
-        if 1 < options.num_beams == self._model_defaults({"sub_task": options.sub_task}).get("num_beams"):
+        if 1 < options.num_beams == self._model_defaults(vars(options)).get("num_beams"):
             return self._whole(inputs, options)
         return super().stream(inputs, options)
 
@@ -54,10 +54,14 @@ class Text2TextGenerationPipeline(GeneratingPipeline):
         yield {"delta": result["text"], **result}
 
     def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        chosen = self._sub_task(options.get("sub_task"))
+        chosen = self._entry(options)
         GenerationOptions.of_checkpoint(chosen, "task_specific_params")  # for its checks and its warning
         stated = {key: value for key, value in chosen.items() if key in GenerationOptions.model_fields}
         return Text2TextOptions.overlay(super()._model_defaults(options), stated)
+
+    def _entry(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The prefix and the generation options that the checkpoint has for what these options ask."""
+        return self._sub_task(options.get("sub_task"))
 
     def _sub_task(self, name: object) -> Mapping[str, Any]:
         """With no name, the config's own `prefix` applies, as a model fine-tuned for one task may set it."""
@@ -69,6 +73,18 @@ class Text2TextGenerationPipeline(GeneratingPipeline):
         if not isinstance(name, str) or name not in known:
             raise ConfigError(f"This checkpoint has no sub_task {name!r}. {suggest(name, known)}")
         return known[name]
+
+
+class SubTaskPipeline(Text2TextGenerationPipeline):
+    """The base of tasks that are one use of an encoder-decoder, with the defaults of transformers 4's pipelines."""
+
+    model_task = Tasks.text2text_generation
+
+    def _model_defaults(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        return Text2TextOptions.overlay({"num_beams": 4}, super()._model_defaults(options))
+
+    def _sub_task(self, name: object) -> Mapping[str, Any]:
+        return {"prefix": self.model.checkpoint_config.get("prefix"), **super()._sub_task(name)}
 
 
 # ModelScope's folders name these as their pipeline.type, which then chooses the sub-task.
