@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -11,9 +12,10 @@ from modelyard.integrations.ray.recipe import Recipe
 from modelyard.models.architectures.t5 import T5
 from modelyard.registry import MODELS
 from tests.bart_checkpoints import generated, save_bart, save_marian
-from tests.encoder_checkpoints import TEXT2TEXT, V1_1, load, save_t5
+from tests.encoder_checkpoints import TEXT2TEXT, V1_1, load, save_t5, write_json
 from tests.generation.helpers import edit_json
 from tests.server.harness import named, refusal, serving
+from tests.tokenizer_checkpoints import save_marian_pieces
 
 GERMAN, FRENCH = "translation_en_to_de", "translation_en_to_fr"
 SUB_TASKS = {
@@ -81,8 +83,11 @@ def test_the_pair_reaches_a_ray_worker(t5, answers):
     assert Recipe.of(task=FRENCH, model=t5, threads=1).build()("fox") == answers[FRENCH]
 
 
-def test_the_command_line_takes_the_pair(t5, answers, capsys):
-    assert main(["run", FRENCH, "fox", "--model", str(t5), "--json"]) == 0
+def test_the_command_line_takes_the_pair(t5, answers, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["modelyard", "run", FRENCH, "fox", "--model", str(t5), "--json"])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert ended.value.code == 0
     assert json.loads(capsys.readouterr().out).items() >= answers[FRENCH].items()
 
 
@@ -130,16 +135,14 @@ def test_marian_takes_only_its_own_pair(tmp_path, stated):
 
 
 def test_a_marian_for_many_languages_gets_the_targets_token(tmp_path):
-    from transformers import AutoTokenizer
-
-    save_marian(tmp_path, "gem", "roa", vocab_size=400)
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    tokenizer.add_tokens([">>fra<<"])
-    tokenizer.save_pretrained(tmp_path)
+    save_marian(tmp_path, "gem", "mul")
+    (tmp_path / "tokenizer.json").unlink()
+    write_json(tmp_path / "tokenizer_config.json", {"source_lang": "gem", "target_lang": "mul"})
+    save_marian_pieces(tmp_path)
     pipe = load("translation", tmp_path, max_new_tokens=4)
-    assert pipe("fox", tgt_lang="fr") == pipe(">>fra<< fox") != pipe("fox")
-    with pytest.raises(ConfigError, match="not into de"):
-        pipe("fox", tgt_lang="de")
+    assert pipe("fox", tgt_lang="fra") == pipe(">>fr<< fox") != pipe("fox")
+    with pytest.raises(ConfigError, match="not into es"):
+        pipe("fox", tgt_lang="es")
     with pytest.warns(ModelyardWarning, match="cannot tell"):
         pipe("fox", src_lang="en", tgt_lang="fr")
 
@@ -151,7 +154,7 @@ def test_a_checkpoint_that_states_no_languages_refuses_a_pair(tmp_path):
 
 
 @pytest.mark.real
-def test_t5_small_translates():
-    pipe = build_pipeline(GERMAN, "google-t5/t5-small")
+def test_the_ready_config_translates():
+    pipe = build_pipeline(config=Path(__file__).parents[2] / "configs/translation.yaml")
     assert pipe("The house is wonderful.")["translation"] == "Das Haus ist wunderbar."
     assert pipe("The house is wonderful.", tgt_lang="fr")["translation"] == "La maison est merveilleuse."
