@@ -197,7 +197,7 @@ ARTICLE = (
 def test_bart_large_cnn_gives_transformers_tokens():
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    with build_pipeline("summarization", device="cpu") as pipe:
+    with build_pipeline("summarization", device="cpu", threads=1) as pipe:
         result, folder = pipe(ARTICLE), pipe.model.model_dir
     tokenizer = AutoTokenizer.from_pretrained(folder)
     expected = generated(
@@ -216,6 +216,6 @@ def test_bart_large_mnli_gives_transformers_scores():
     name = "facebook/bart-large-mnli"
     pairs = [("The bridge is closed.", "This example is about traffic."), ("I loved the film.", "It was dull.")]
     rows = AutoTokenizer.from_pretrained(name)(pairs)["input_ids"]
-    ours = classify(Model.from_pretrained(name, task=Tasks.zero_shot_classification, device="cpu"), rows)
+    ours = classify(Model.from_pretrained(name, task=Tasks.zero_shot_classification, device="cpu", threads=1), rows)
     theirs = expected_classes(AutoModelForSequenceClassification.from_pretrained(name), rows)
     assert_close(*(torch.tensor(each).softmax(-1).numpy() for each in (ours, theirs)))
