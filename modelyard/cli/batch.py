@@ -1,9 +1,10 @@
 """Runs a pipeline over a whole file, resuming where an earlier run stopped."""
 
+import functools
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, redirect_stdout
 from itertools import islice
 from pathlib import Path
@@ -14,8 +15,11 @@ from modelyard.cli.arguments import as_chat
 from modelyard.cli.console import Status, note, progress
 from modelyard.cli.results import ResultsFile
 from modelyard.cli.rows import file_rows
-from modelyard.config import check
+from modelyard.config import check, read_config
 from modelyard.errors import ConfigError, InputError
+from modelyard.models.choice import choose_task
+from modelyard.models.source import open_source
+from modelyard.registry.tasks import task_named
 
 # A run that was killed for its use of memory must be able to resume with less.
 _MAY_CHANGE = frozenset(
@@ -50,8 +54,26 @@ def on_ray(keywords: Mapping[str, Any], address: str, resources: Mapping[str, An
         yield Runner(pool.config, pool.outcomes)
 
 
+def input_fields(keywords: Mapping[str, Any]) -> Sequence[str]:
+    """The parts of an input of the task that these keywords of `build_pipeline` come to. No weights are fetched."""
+    user, _ = read_config(keywords.get("config"))
+    task, section = keywords.get("task") or user.task, {**user.model, **keywords}
+    if task is None and (name := keywords.get("model") or user.model.get("source")):
+        source = open_source(
+            {"source": name, **{key: section[key] for key in ("revision", "local_files_only") if key in section}}
+        )
+        task = source.folder_config.task or choose_task(source)
+    return task_named(task).fields
+
+
 def run_file(
-    start: AbstractContextManager[Runner], path: Path, output: Path, *, column: str | None, chat: bool
+    start: AbstractContextManager[Runner],
+    path: Path,
+    output: Path,
+    *,
+    column: str | None,
+    chat: bool,
+    fields: Sequence[str],
 ) -> Status:
     """`start` is entered last, so that a mistake in either file is reported before a model is downloaded."""
     if not path.is_file():
@@ -59,23 +81,24 @@ def run_file(
     results = ResultsFile(output.resolve())
     if any(written.exists() and written.samefile(path) for written in (results.path, results.manifest)):
         raise ConfigError(f"{path} is both the input and the output. Choose another --output.")
-    total = sum(1 for _ in file_rows(path, column))
+    rows = functools.partial(file_rows, path, column, fields)
+    total = sum(1 for _ in rows())
     if not total:
         raise InputError(f"{path} holds no inputs.")
     source = {"sha256": _digest(path), "column": column, "chat": chat}
     changed = InputError(f"{path} changed during the run, so results may not match their rows. Delete {output}.")
 
     with results.locked():
-        results.resume(file_rows(path, column), source)
+        results.resume(rows(), source)
         with start as runner:
             results.start(source, _identity(runner.config))
             if done := results.written:
                 note(f"Resuming: {done:,} of {total:,} rows are done.")
             # The file is read twice, so that no row waits in memory, however far the runner reads ahead.
-            readable = (row.value for row in islice(file_rows(path, column), done, None) if not row.error)
+            readable = (row.value for row in islice(rows(), done, None) if not row.error)
             outcomes = runner.outcomes((as_chat(value) if chat else value for value in readable), total - done)
             with closing(outcomes), progress("rows", total, done) as report:
-                for row in islice(file_rows(path, column), done, None):
+                for row in islice(rows(), done, None):
                     results.append(row, InputError(row.error) if row.error else next(outcomes, changed))
                     report(results.written, total)
     if _digest(path) != source["sha256"]:

@@ -33,8 +33,20 @@ def stdin_rows() -> Iterator[Row]:
         yield from _text_rows(_lines(file), None)
 
 
-def file_rows(path: Path, column: str | None) -> Iterator[Row]:
-    """The rows of a file, read as its suffix says. A fault of the file as a whole raises InputError."""
+def with_parts(row: Row, fields: Sequence[str]) -> Row:
+    """A JSON object that has all of `fields` becomes a mapping. Any other text stays text."""
+    try:
+        value = from_json(row.value) if fields and not row.error else None
+    except ValueError:
+        return row
+    return row._replace(value=value) if isinstance(value, dict) and value.keys() >= set(fields) else row
+
+
+def file_rows(path: Path, column: str | None, fields: Sequence[str] = ()) -> Iterator[Row]:
+    """The rows of a file, read as its suffix says. A fault of the file as a whole raises InputError.
+
+    Unless a `column` is named, a row that has all of `fields` gives them together, as a mapping.
+    """
     read = _READERS.get(path.suffix.lower())
     if read is None:
         suffixes = ", ".join(filter(None, _READERS))
@@ -44,7 +56,7 @@ def file_rows(path: Path, column: str | None) -> Iterator[Row]:
         )
     try:
         with _open_text(path) as file:
-            yield from read(_lines(file), column)
+            yield from read(_lines(file), column, fields if column is None else ())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except InputError as error:
@@ -79,25 +91,27 @@ def _is_blank(line: Row) -> bool:
     return not line.error and not line.value.strip()
 
 
-def _text_rows(lines: Iterator[Row], column: str | None) -> Iterator[Row]:
+def _text_rows(lines: Iterator[Row], column: str | None, fields: Sequence[str] = ()) -> Iterator[Row]:
     if column is not None:
         raise InputError("A text file has no columns. Leave out --column, or name the file .csv, .tsv or .jsonl.")
     return (line for line in lines if not _is_blank(line))
 
 
-def _json_rows(lines: Iterator[Row], column: str | None) -> Iterator[Row]:
+def _json_rows(lines: Iterator[Row], column: str | None, fields: Sequence[str]) -> Iterator[Row]:
     for line in _text_rows(lines, None):
         try:
-            yield line if line.error else Row(line.line, _json_input(line.value, column))
+            yield line if line.error else Row(line.line, _json_input(line.value, column, fields))
         except InputError as error:
             yield line._replace(error=str(error))
 
 
-def _json_input(text: str, column: str | None) -> Any:
+def _json_input(text: str, column: str | None, fields: Sequence[str]) -> Any:
     try:
         value = from_json(text)
     except ValueError as error:
         raise InputError(f"Invalid JSON: {str(error).replace('line 1 ', '')}.") from None
+    if isinstance(value, dict) and (parts := _parts(list(value), fields)):
+        return {field: value[name] for field, name in parts.items()}
     if isinstance(value, dict):
         name = _choose_column(list(value), column)
         value = value if name is None else value[name]
@@ -106,6 +120,12 @@ def _json_input(text: str, column: str | None) -> Any:
     if not isinstance(value, str | list | dict):
         raise InputError("An input is a JSON string, list or object, not a number, a boolean or null.")
     return value
+
+
+def _parts(names: Sequence[str], fields: Sequence[str]) -> dict[str, str]:
+    """The name that stands for each field, if there is one for every field."""
+    found = {name.lower(): name for name in names}
+    return {field: found[field] for field in fields} if found.keys() >= set(fields) else {}
 
 
 def _choose_column(names: Sequence[str], column: str | None) -> str | None:
@@ -119,25 +139,27 @@ def _choose_column(names: Sequence[str], column: str | None) -> str | None:
     return found[0] if found else None
 
 
-def _table_rows(lines: Iterator[Row], column: str | None, *, delimiters: str) -> Iterator[Row]:
+def _table_rows(lines: Iterator[Row], column: str | None, fields: Sequence[str], *, delimiters: str) -> Iterator[Row]:
     """The header picks one of `delimiters`, since many locales' spreadsheets save "CSV" with semicolons."""
     if first := next(_text_rows(lines, None), None):
         records = _records(chain([first], lines), max(delimiters, key=first.value.count))
-        yield from _column_rows((row for row in records if row.error or any(map(str.strip, row.value))), column)
+        yield from _column_rows((row for row in records if row.error or any(map(str.strip, row.value))), column, fields)
 
 
-def _column_rows(records: Iterator[Row], column: str | None) -> Iterator[Row]:
+def _column_rows(records: Iterator[Row], column: str | None, fields: Sequence[str]) -> Iterator[Row]:
     header = next(records, None)
     if header is None:
         return
     if header.error:
         raise InputError(f"Cannot read the header on line {header.line}. {header.error}")
     names = [name.strip() for name in header.value]
-    name = _choose_column(names, column)
-    if name is None and len(names) > 1:
+    parts = _parts(names, fields)
+    name = None if parts else _choose_column(names, column)
+    if name is None and len(names) > 1 and not parts:
         listed = ", ".join(map(repr, names))
-        raise InputError(f"Choose a column with --column. The header, on line {header.line}, has {listed}.")
-    position = 0 if name is None else names.index(name)
+        other = f", or name the columns {' and '.join(fields)}" if fields else ""
+        raise InputError(f"Choose a column with --column{other}. The header, on line {header.line}, has {listed}.")
+    places = [names.index(each) for each in parts.values()] or [0 if name is None else names.index(name)]
 
     for record in records:
         cells = record.value
@@ -146,10 +168,11 @@ def _column_rows(records: Iterator[Row], column: str | None) -> Iterator[Row]:
         elif any(cell.strip() for cell in cells[len(names) :]):
             problem = f"The row has {len(cells)} cells, and the header on line {header.line} has {len(names)}."
             yield record._replace(error=f"{problem} Quote cells that hold the separator, and put the header first.")
-        elif position >= len(cells) or not cells[position].strip():
-            yield record._replace(error=f"The column {names[position]!r} is empty.")
+        elif empty := [place for place in places if place >= len(cells) or not cells[place].strip()]:
+            yield record._replace(error=f"The column {names[empty[0]]!r} is empty.")
         else:
-            yield Row(record.line, cells[position])
+            values = [cells[place] for place in places]
+            yield Row(record.line, dict(zip(parts, values, strict=True)) if parts else values[0])
 
 
 def _records(lines: Iterator[Row], delimiter: str) -> Iterator[Row]:
@@ -179,7 +202,7 @@ def _record(lines: Iterable[Row], delimiter: str) -> tuple[Row, list[Row]]:
     return Row(taken[0].line, taken[0].value if cells is None else cells, problem), taken
 
 
-_READERS: dict[str, Callable[[Iterator[Row], str | None], Iterator[Row]]] = {
+_READERS: dict[str, Callable[[Iterator[Row], str | None, Sequence[str]], Iterator[Row]]] = {
     "": _text_rows,
     ".txt": _text_rows,
     ".jsonl": _json_rows,

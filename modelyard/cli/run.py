@@ -88,7 +88,7 @@ def run(
     _refuse(bool(inputs), "give inputs as arguments or with --input, not both.")
     _refuse(form not in (None, Format.JSON), f"--input writes JSONL, not {form}.")
     _refuse(overwrite, "--input resumes its output, and never replaces it. Delete that file to start again.")
-    from modelyard.cli.batch import in_this_process, run_file
+    from modelyard.cli.batch import in_this_process, input_fields, run_file
 
     keywords = pipeline_keywords(target, model, settings)
     if ray is None:
@@ -97,17 +97,19 @@ def run(
         from modelyard.cli.batch import on_ray
 
         start = on_ray(keywords, ray, resources)
-    raise typer.Exit(run_file(start, source, output, column=column, chat=chat))
+    raise typer.Exit(run_file(start, source, output, column=column, chat=chat, fields=input_fields(keywords)))
 
 
 def _run_on_texts(pipe: "Pipeline", inputs: list[str] | None, *, chat: bool, as_json: bool) -> Status:
     from modelyard.cli.answers import answer_all, converse
-    from modelyard.cli.rows import argument_rows, stdin_rows
+    from modelyard.cli.rows import argument_rows, stdin_rows, with_parts
 
+    fields = task_named(pipe.task).fields
+    rows = (with_parts(row, fields) for row in (argument_rows(inputs) if inputs else stdin_rows()))
     if not inputs and sys.stdin.isatty():
-        converse(pipe, stdin_rows(), chat=chat, as_json=as_json)
+        converse(pipe, rows, chat=chat, as_json=as_json)
         return Status.OK
-    return answer_all(pipe, argument_rows(inputs) if inputs else stdin_rows(), chat=chat, as_json=as_json)
+    return answer_all(pipe, rows, chat=chat, as_json=as_json)
 
 
 def _run_on_files(

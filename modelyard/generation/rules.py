@@ -44,6 +44,13 @@ def force(ids: Sequence[int], position: int, tokens: Sequence[int], scores: Logi
         scores[_known(ids, scores)] = 0
 
 
+def renormalize(tokens: Sequence[int], scores: Logits) -> None:
+    """Make the scores log-probabilities again, after the other rules. It changes how beams compare."""
+    if np.isfinite(best := scores.max()):
+        scores -= best
+        scores -= np.log(np.exp(scores).sum())
+
+
 def _known(ids: Sequence[int], scores: Logits) -> list[int]:
     """Checkpoints do name tokens beyond their vocabulary. Such a token is never chosen anyway."""
     return [token for token in ids if token < len(scores)]
@@ -64,5 +71,6 @@ def rules_for(options: GenerationOptions, prompt_length: int, max_length: int) -
         (options.forced_eos_token_id, partial(force, options.forced_eos_token_id, max_length - 1)),
         (options.suppress_tokens, partial(forbid, options.suppress_tokens, range(max_length))),
         (options.begin_suppress_tokens, partial(forbid, options.begin_suppress_tokens, [first_free])),
+        (options.renormalize_logits, renormalize),
     ]
     return [rule for wanted, rule in candidates if wanted]

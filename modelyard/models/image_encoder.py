@@ -83,7 +83,7 @@ class ImageFeatures(ImageEncoder, ImageBackbone):
             pooled, (states, shape) = self.pool(g, x), self.by_image(x)
             graph.output("hidden_states", states.cast(np.float32), ["batch", *shape])
             graph.output("pooled", pooled.cast(np.float32), ["batch", pooled.width or "width"])
-            if is_classifier(self.checkpoint_config, ()):  # the pipeline warns of this head. Any other is an error
+            if is_classifier(self.checkpoint_config, ()):  # the user is warned of this head. Any other is an error
                 weights.unread.difference_update(fnmatch.filter(weights, f"{self.classifier_name}.*"))
 
         return {"encoder": encoder}

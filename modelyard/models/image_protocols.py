@@ -52,6 +52,7 @@ class ImageEncoder(ImageModel):
     """Gives an image its last hidden states and, if the architecture has a way to pool them, one vector."""
 
     description = "an image encoder"
+    head = ""
     output_names = ("hidden_states", "pooled")
 
 

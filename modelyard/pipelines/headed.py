@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
-from pydantic_core import from_json
-
 from modelyard.errors import InputError, suggest
 from modelyard.graphs.graph import Array
 from modelyard.models.protocols import Row
@@ -64,12 +62,7 @@ class HeadedPipeline(Pipeline):
 
 
 def fields_of(inputs: Any, *names: str) -> list[Any]:
-    """The values of a mapping, or of a tuple in this order. From a command line, the mapping comes as JSON."""
-    if isinstance(inputs, str) and inputs.lstrip().startswith("{"):
-        try:
-            inputs = from_json(inputs)
-        except ValueError as error:
-            raise InputError(f"The input is not valid JSON: {error}.") from None
+    """The values of a mapping, or of a tuple in this order."""
     if isinstance(inputs, tuple | list) and len(inputs) == len(names):
         return list(inputs)
     if not isinstance(inputs, Mapping):

@@ -6,6 +6,7 @@ from pydantic import PositiveInt
 
 from modelyard.config import Options
 from modelyard.errors import ConfigError, InputError
+from modelyard.models import Seq2Seq
 from modelyard.preprocessors import Encoding, Tokenizer
 from modelyard.preprocessors.text.encoding import Cut
 
@@ -40,7 +41,9 @@ class InputFitter:
         # transformers writes 1e30 for "no limit".
         usual = next((int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9), _TRAINED_LENGTH)
         self._usual = min(usual, self._ceiling)
-        self._vocabulary_size: int = model.vocabulary_size
+        self._vocabulary_size: int = (
+            model.source_vocabulary_size if isinstance(model, Seq2Seq) else model.vocabulary_size
+        )
         self._tokenizer = tokenizer
         self._cuts = cuts
 

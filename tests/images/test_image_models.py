@@ -110,7 +110,7 @@ def test_other_architectures_run_on_torch(checkpoint, kind):
 
 @pytest.mark.parametrize("backend", ["onnx", "torch"])
 def test_a_classifier_embeds_with_a_warning_and_without_a_random_pooler(checkpoint, backend):
-    with pytest.warns(ModelyardWarning, match="classification head"):
+    with pytest.warns(ModelyardWarning, match="image-classification.*leaves its head out"):
         pipe = load(EMBED, checkpoint("vit"), backend=backend)
     assert_close(pipe(IMAGES[0])["img_embedding"], reference(checkpoint("vit"), "AutoModel")[0][0][0, 0])
     assert modelyard.verify(pipe).passed

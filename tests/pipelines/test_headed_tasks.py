@@ -176,7 +176,7 @@ def test_ranking_scores_are_the_cross_encoders(tmp_path, stated, resaved):
     expected = {"scores": theirs.predict([(LONG, text) for text in texts]).tolist(), "truncated": True}
     for inputs in ({"source_sentence": [LONG], "sentences_to_compare": texts}, (LONG, np.array(texts))):
         assert_alike(ours(inputs), expected)
-    assert ours(json.dumps({"source_sentence": TEXT, "sentences_to_compare": []})) == {"scores": [], "truncated": False}
+    assert ours((TEXT, [])) == {"scores": [], "truncated": False}
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 2, "targets": ["fox", "dog", "lazy"]}], ids=str)
@@ -250,7 +250,7 @@ def test_answers_are_the_best_spans_of_every_window(tmp_path):
 
 def test_a_question_comes_in_every_usual_form(pipes):
     pipe, fields = pipes[ANSWER], {"question": OTHER, "context": TEXT}
-    assert pipe(fields) == pipe(**fields) == pipe(OTHER, context=TEXT) == pipe(json.dumps(fields))
+    assert pipe(fields) == pipe(**fields) == pipe(OTHER, context=TEXT)
     assert pipe(fields) == pipe([TEXT], question=OTHER)[0]
     assert pipe((OTHER, "foxesfoxes"))["text"] == "foxesfoxes"
     with pytest.raises(InputError, match="context is empty"):

@@ -25,6 +25,7 @@ class ImageClassificationOptions(Options):
     default_model="microsoft/resnet-50",
     input=Inputs.IMAGE,
     result_keys=(OutputKeys.LABELS, OutputKeys.SCORES),
+    keywords=("image-class", "vision", "photo"),
     recognises=is_classifier,
 )
 class ImageClassificationPipeline(ImagePipeline):

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from modelyard.errors import ConfigError, warn
+from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Array
 from modelyard.models.backends.pytorch.image_models import features_of
 from modelyard.models.backends.pytorch.library import load_pretrained
-from modelyard.models.image_protocols import ImageEncoder, is_classifier
+from modelyard.models.image_protocols import ImageEncoder
 from modelyard.pipelines import Check, Options, Reference
 from modelyard.pipelines.imaging import ImagePipeline
 from modelyard.registry import register_task
@@ -34,18 +34,12 @@ def _is_bare_encoder(config: Mapping[str, Any], files: Collection[str]) -> bool:
     input=Inputs.IMAGE,
     result_keys=(OutputKeys.IMG_EMBEDDING,),
     priority=1,
+    keywords=("image-embed", "img"),
     recognises=_is_bare_encoder,
 )
 class ImageFeatureExtractionPipeline(ImagePipeline):
     Options = ImageFeatureOptions
     model_protocol = ImageEncoder
-
-    def set_up(self) -> None:
-        if is_classifier(self.model.checkpoint_config, ()):
-            warn(
-                f"{self.model.repository.source} has a classification head, which {self.task} leaves out. "
-                f"For its labels, use {Tasks.image_classification}."
-            )
 
     def postprocess(self, outputs: dict[str, Array], pool: bool) -> ImageEmbedding:
         if pool and "pooled" not in outputs:

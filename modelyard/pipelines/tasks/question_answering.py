@@ -18,6 +18,7 @@ from modelyard.preprocessors import Encoding
 from modelyard.registry import has_head, register_task
 from modelyard.tasks import Inputs, OutputKeys, Tasks
 
+FIELDS = ("question", "context")
 _USUAL_WINDOW, _USUAL_OVERLAP = 384, 128
 
 
@@ -45,6 +46,7 @@ class QuestionAnsweringOptions(Options):
     Tasks.question_answering,
     default_model="distilbert/distilbert-base-cased-distilled-squad",
     input=Inputs.TEXT,
+    fields=FIELDS,
     result_keys=(OutputKeys.TEXT, "start", "end", "score"),
     recognises=has_head("ForQuestionAnswering"),
     keywords=("qa", "question", "squad"),
@@ -63,7 +65,7 @@ class QuestionAnsweringPipeline(HeadedPipeline):
     def preprocess(self, inputs: Any, options: QuestionAnsweringOptions) -> Reading:
         inputs, given = self._prepared(inputs), [options.question, options.context]
         if given == [None, None]:
-            given = fields_of(inputs, "question", "context")
+            given = fields_of(inputs, *FIELDS)
         elif None in given:
             given = [inputs if text is None else text for text in given]
         else:

@@ -16,6 +16,8 @@ from modelyard.pipelines.scoring import Function, best_first, scores_of, usual_f
 from modelyard.registry import has_head, register_task
 from modelyard.tasks import Inputs, OutputKeys, Tasks
 
+FIELDS = ("text", "text_pair")
+
 
 class TextClassificationOptions(InputLengthOptions):
     top_k: PositiveInt | None = None
@@ -27,6 +29,7 @@ class TextClassificationOptions(InputLengthOptions):
     aliases=("sentiment-analysis", "nli"),
     default_model="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     input=Inputs.TEXT,
+    fields=FIELDS,
     result_keys=(OutputKeys.LABELS, OutputKeys.SCORES),
     recognises=has_head("ForSequenceClassification"),
     keywords=("sentiment", "sequence-class", "emotion", "entailment", "sentence-similarity"),
@@ -38,7 +41,7 @@ class TextClassificationPipeline(HeadedPipeline):
     def preprocess(self, inputs: Any, options: TextClassificationOptions) -> Reading:
         inputs = self._prepared(inputs)
         if isinstance(inputs, tuple | list) or (isinstance(inputs, Mapping) and inputs.get("text_pair") is not None):
-            texts = [as_text(text, "each half of a pair") for text in fields_of(inputs, "text", "text_pair")]
+            texts = [as_text(text, "each half of a pair") for text in fields_of(inputs, *FIELDS)]
         else:
             texts = [self._text.text_of(inputs)]
         return Reading([self._fit.encoding(*map(self.tokenizer.split, texts), options=options)])

@@ -17,6 +17,7 @@ from modelyard.pipelines.scoring import Function, scores_of
 from modelyard.registry import has_head, register_task
 from modelyard.tasks import Inputs, OutputKeys, Tasks
 
+FIELDS = ("source_sentence", "sentences_to_compare")
 _SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _FUNCTIONS: dict[str, Function] = {"Identity": "none", "Sigmoid": "sigmoid"}
 
@@ -39,6 +40,7 @@ def _has_one_score(config: Mapping[str, Any], files: Collection[str]) -> bool:
     Tasks.text_ranking,
     default_model="cross-encoder/ms-marco-MiniLM-L6-v2",
     input=Inputs.TEXT,
+    fields=FIELDS,
     result_keys=(OutputKeys.SCORES,),
     routes=("rerank",),
     priority=1,
@@ -69,7 +71,7 @@ class TextRankingPipeline(HeadedPipeline):
         self._fit = InputFitter(self.model, self.tokenizer, limit=settings.get("max_seq_length"), cuts=True)
 
     def preprocess(self, inputs: Any, options: TextRankingOptions) -> Reading:
-        query, texts = fields_of(self._prepared(inputs), "source_sentence", "sentences_to_compare")
+        query, texts = fields_of(self._prepared(inputs), *FIELDS)
         if isinstance(query, list | np.ndarray) and len(query) == 1:  # as ModelScope has it
             query = query[0]
         if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
-from modelyard.errors import InputError, warn
+from modelyard.errors import InputError
 from modelyard.generation import Engine
 from modelyard.pipelines.batching import Job
 from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
@@ -166,8 +166,6 @@ class Context:
         text = (writer.options.initial_prompt or "").strip()
         self.prompt = writer.controls.text_of(writer.tokenizer.encode_literally(f" {text}")) if text else []
         self._carried: list[int] = []
-        if len(self.prompt) > self.room:
-            warn(f"initial_prompt has {len(self.prompt):,} tokens, and only the last {self.room} fit.")
 
     @property
     def tokens(self) -> list[int]:

@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from modelyard.errors import ModelError
+from modelyard.errors import ModelError, warn
 from modelyard.models.architectures.whisper import Whisper
 from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.batching import progress
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
-from modelyard.pipelines.tasks.speech.listener import Listener, Transcript
+from modelyard.pipelines.tasks.speech.listener import Context, Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
 from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording
@@ -86,6 +86,9 @@ class SpeechRecognitionPipeline(Pipeline):
 
     def _check_options(self, options: Any) -> None:
         check_language(self.controls.languages, options)
+        context = Context(Writer(self.model, self.tokenizer, self.controls, options))
+        if len(context.prompt) > context.room:
+            warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
 
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
         listener = Listener(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)

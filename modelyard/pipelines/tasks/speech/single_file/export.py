@@ -32,7 +32,8 @@ _OWN_BYTES = 2**23  # more than the graph adds to the model's
 
 def export_single_file(pipe: Any, path: str | os.PathLike[str], export_options: Mapping[str, Any]) -> None:
     """The options of `pipe`, a speech pipeline, become the defaults of the graph's inputs."""
-    options: SpeechOptions = pipe._plan({}).stream["options"]
+    options: SpeechOptions = pipe._plan({"initial_prompt": None}).stream["options"]  # a call only warns of a long one
+    options = options.model_copy(update={"initial_prompt": pipe._defaults.get("initial_prompt")})
     model, audio, controls, target = pipe.model, pipe.audio, pipe.controls, Path(path).expanduser().absolute()
     if export_options:
         raise ConfigError(f"export: {next(iter(export_options))!r} does not go with single_file. Leave it out.")
