@@ -1,13 +1,35 @@
 """Figures computed from the engines' replies."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
+from benchmarks.engines import Entity
 
-def agreement(reference: Sequence[list[int]], sequences: Sequence[list[int]]) -> str:
+
+def agreement(reference: Sequence[object], sequences: Sequence[object]) -> str:
     same = sum(expected == actual for expected, actual in zip(reference, sequences, strict=True))
     return f"{same} of {len(reference)}"
+
+
+def share_alike(reference: Sequence[object], labels: Sequence[object]) -> float:
+    return sum(expected == actual for expected, actual in zip(reference, labels, strict=True)) / len(reference)
+
+
+def shared_entities(reference: Sequence[list[Entity]], found: Sequence[list[Entity]]) -> float:
+    """Of the entities that either side found, the share that both did, with one type and span."""
+    a, b = ({(text, entity) for text, each in enumerate(side) for entity in each} for side in (reference, found))
+    return len(a & b) / len(a | b)
+
+
+def word_labels(texts: Sequence[str], found: Sequence[list[Entity]]) -> list[str | None]:
+    """For each word, the type of the entity in which it starts."""
+    return [
+        next((entity.type for entity in entities if entity.start <= word.start() < entity.end), None)
+        for text, entities in zip(texts, found, strict=True)
+        for word in re.finditer(r"\w+", text)
+    ]
 
 
 def word_error_rate(references: Sequence[list[str]], transcripts: Sequence[list[str]]) -> float:

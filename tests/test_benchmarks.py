@@ -1,9 +1,12 @@
 """The benchmarks' own logic: spreads, verdicts, screening, rivals and generated pages."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from benchmarks import batching, data, metrics, pages, races
 from benchmarks import generators as g
-from benchmarks import pages, races
+from benchmarks.engines import Entity, Query, by_query, pairs_of
 from benchmarks.harness import Reply
 from benchmarks.ratios import Comparison, Ratio
 from benchmarks.report import MET, MISSED, NO_WIN, NOISE, Table, Target, lead
@@ -75,6 +78,47 @@ def test_rivals_are_of_the_same_quality_or_better():
     assert int8 == exact | {"llama.cpp-q8_0", "openvino-q8_0", "onnxruntime-genai-int8"}
     assert int4 == int8 | {"ctranslate2-int8", "llama.cpp-q4_0", "openvino-q4_0"}
     assert "onnxruntime-genai-int4" in g.rivals("int4", g.PEERS, divergences | {"modelyard-int4": 0.21})
+
+
+def test_each_peer_is_met_at_its_own_best_batch_size():
+    def worker(seconds):
+        return SimpleNamespace(turn=lambda method, inputs, size=None: Reply(inputs, seconds[size]))
+
+    seconds = {batching.FP32: {None: 1}, "slow": {1: 9, 8: 4, 32: 6}, "slow-int8": {1: 2, 8: 3, 32: 5}}
+    result = batching.in_bulk({name: worker(each) for name, each in seconds.items()}, ["text"], (1, 8, 32), 3)
+    assert batching.over(result, batching.FP32, "slow") == ((4, 4, 4, 3), None, "slow, batches of 8")
+    assert batching.over(result, batching.INT8, "slow") is None
+    assert batching.first_answers(result, "slow") == ["text"]
+
+    table = Table("", {})
+    batching.put_best_speeds(table, "Speed", result, 8)
+    assert table.rows == {
+        batching.FP32: {"Speed": 8},
+        "slow": {"Speed": 2, batching.BATCH: "8"},
+        "slow-int8": {"Speed": 4, batching.BATCH: "1"},
+    }
+
+
+def test_entities_are_compared_by_word_and_whole():
+    texts = ["Ada Lovelace left", "for Rome ."]
+    exact = [[Entity("PER", 0, 12)], [Entity("LOC", 4, 8)]]
+    rough = [[Entity("PER", 0, 3)], [Entity("LOC", 4, 8)]]
+    assert metrics.word_labels(texts, exact) == ["PER", "PER", None, None, "LOC"]
+    assert metrics.share_alike(metrics.word_labels(texts, exact), metrics.word_labels(texts, rough)) == 4 / 5
+    assert metrics.shared_entities(exact, rough) == 1 / 3
+
+
+def test_scores_return_to_their_queries():
+    queries = [Query("a", ["b", "c"]), Query("d", ["e"])]
+    assert pairs_of(queries) == [("a", "b"), ("a", "c"), ("d", "e")]
+    assert by_query(queries, [1, 2, 3]) == [[1, 2], [3]]
+
+
+def test_wikitext_is_read_as_articles_and_sentences(monkeypatch):
+    monkeypatch.setattr(data, "wikitext", lambda: " = A = \n\n One . Two . \n = = Part = = \n = B = \n Three . \n")
+    assert data.articles() == {"A": ["One . Two ."], "B": ["Three ."]}
+    assert data.wikitext_sentences() == ["One .", "Two .", "Three ."]
+    assert data.spread(range(10), 3) == [0, 3, 6]
 
 
 def test_a_suite_replaces_only_its_own_rows_of_the_readme(tmp_path, monkeypatch):

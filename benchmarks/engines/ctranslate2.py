@@ -46,3 +46,20 @@ class Translator:
             [result] = self._model.translate_batch([tokens], beam_size=1, max_decoding_length=max_new_tokens)
             translations.append([self._tokenizer.token_to_id(token) for token in result.hypotheses[0]])
         return translations
+
+
+class Summariser(Translator):
+    """With the rules in BART's generation_config.json, which the converter does not carry over."""
+
+    def summarise(self, text: str, beams: int, new_tokens: int) -> list[int]:
+        length = new_tokens - 1  # it needs no step for the end token
+        [result] = self._model.translate_batch(
+            [self._tokenizer.encode(text).tokens],
+            target_prefix=[["<s>"]],
+            beam_size=beams,
+            length_penalty=2,
+            no_repeat_ngram_size=3,
+            min_decoding_length=length,
+            max_decoding_length=length,
+        )
+        return [self._tokenizer.token_to_id(token) for token in result.hypotheses[0]]

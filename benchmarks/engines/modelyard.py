@@ -2,10 +2,11 @@
 
 import time
 from itertools import cycle, islice
+from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import Completion
+from benchmarks.engines import AGGREGATION, Completion, Entity
 from modelyard import build_pipeline
 
 
@@ -67,6 +68,60 @@ class Embedder:
         # Each line is a new string, as from a file, so a pipeline that held on to its inputs would pay for it.
         lines = (f"{sentence}\n" for sentence in islice(cycle(sentences), count))
         return sum(1 for _ in self._pipe(lines))
+
+
+class Summariser:
+    def __init__(self, model: str, threads: int) -> None:
+        self._pipe = build_pipeline("text-summarization", model, device="cpu", threads=threads, precision="fp32")
+
+    def summarise(self, text: str, beams: int, new_tokens: int) -> list[int]:
+        return self._pipe(text, num_beams=beams, min_new_tokens=new_tokens, max_new_tokens=new_tokens)["token_ids"]
+
+
+class _Predictor:
+    def __init__(self, task: str, model: str, threads: int, **options: str) -> None:
+        self._pipe = build_pipeline(task, model, device="cpu", threads=threads, **options)
+
+    def predict(self, inputs: list[Any]) -> list[Any]:
+        return [self._answer(result) for result in self._pipe(inputs)]
+
+    def predict_each(self, inputs: list[Any]) -> list[Any]:
+        return [self._answer(self._pipe(each)) for each in inputs]
+
+    def _answer(self, result: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Classifier(_Predictor):
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        super().__init__("text-classification", model, threads, precision=precision)
+
+    def _answer(self, result: dict[str, Any]) -> str:
+        return result["labels"][0]
+
+
+class Tagger(_Predictor):
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        super().__init__("token-classification", model, threads, precision=precision, aggregation_strategy=AGGREGATION)
+
+    def _answer(self, result: dict[str, Any]) -> list[Entity]:
+        return [Entity(each["type"], each["start"], each["end"]) for each in result["output"]]
+
+
+class Ranker(_Predictor):
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        super().__init__("text-ranking", model, threads, precision=precision)
+
+    def _answer(self, result: dict[str, Any]) -> list[float]:
+        return result["scores"]
+
+
+class ImageClassifier(_Predictor):
+    def __init__(self, model: str, threads: int) -> None:
+        super().__init__("image-classification", model, threads, precision="fp32")
+
+    def _answer(self, result: dict[str, Any]) -> list[tuple[str, float]]:
+        return list(zip(result["labels"], result["scores"], strict=True))
 
 
 class Transcriber:

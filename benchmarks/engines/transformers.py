@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.engines import Completion
+from benchmarks.engines import AGGREGATION, BATCH_SIZE, Completion, Entity
 from benchmarks.engines.checkpoints import download
 
 
@@ -63,6 +63,65 @@ class Translator:
             ).tolist()
             translations.append([token for token in tokens if token != self._tokenizer.eos_token_id])
         return translations
+
+
+class Summariser:
+    def __init__(self, model: str, threads: int) -> None:
+        self._tokenizer, self._model = _load(transformers.AutoModelForSeq2SeqLM, model, threads)
+
+    @torch.inference_mode()
+    def summarise(self, text: str, beams: int, new_tokens: int) -> list[int]:
+        inputs = self._tokenizer(text, return_tensors="pt")
+        lengths = dict.fromkeys(("min_length", "max_length"), 1 + new_tokens)  # with the decoder's first input
+        return self._model.generate(**inputs, num_beams=beams, **lengths)[0, 1:].tolist()
+
+
+class _Pipeline:
+    def __init__(self, task: str, model: str, threads: int, **options: str) -> None:
+        torch.set_num_threads(threads)
+        self._pipe = transformers.pipeline(task, model, device="cpu", dtype=torch.float32, **options)
+
+
+class _TextPipeline(_Pipeline):
+    @torch.inference_mode()
+    def predict(self, texts: list[str], batch_size: int = BATCH_SIZE) -> list[Any]:
+        # Left alone, it pads batches in the order given. Sorting first is what a careful user would do.
+        order = np.argsort([len(ids) for ids in self._pipe.tokenizer(texts)["input_ids"]])
+        results = self._pipe([texts[index] for index in order], batch_size=batch_size)
+        return [self._answer(results[index]) for index in np.argsort(order)]
+
+    @torch.inference_mode()
+    def predict_each(self, texts: list[str]) -> list[Any]:
+        return [self._answer(self._pipe(text)) for text in texts]
+
+    def _answer(self, result: Any) -> Any:
+        raise NotImplementedError
+
+
+class Classifier(_TextPipeline):
+    def __init__(self, model: str, threads: int) -> None:
+        super().__init__("text-classification", model, threads)
+
+    def _answer(self, result: Any) -> str:
+        return (result[0] if isinstance(result, list) else result)["label"]  # a lone text's comes in a list
+
+
+class Tagger(_TextPipeline):
+    def __init__(self, model: str, threads: int) -> None:
+        super().__init__("token-classification", model, threads, aggregation_strategy=AGGREGATION)
+
+    def _answer(self, result: Any) -> list[Entity]:
+        return [Entity(each["entity_group"], int(each["start"]), int(each["end"])) for each in result]
+
+
+class ImageClassifier(_Pipeline):
+    def __init__(self, model: str, threads: int) -> None:
+        super().__init__("image-classification", model, threads)
+
+    @torch.inference_mode()
+    def predict(self, paths: list[str], batch_size: int = BATCH_SIZE) -> list[list[tuple[str, float]]]:
+        results = self._pipe(paths, batch_size=batch_size)
+        return [[(each["label"], each["score"]) for each in result] for result in results]
 
 
 class Normaliser:
