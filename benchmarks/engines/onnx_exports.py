@@ -14,7 +14,7 @@ def _trace(model: str, auto_class: str, path: Path) -> None:
     import torch
     import transformers
 
-    # Eager attention is the form that ONNX Runtime's optimiser knows, and has no checks for empty rows.
+    # Eager attention traces to a plain product, softmax and product.
     network = getattr(transformers, auto_class).from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     example = tokenizer(["One", "A longer one, so that the first is padded"], padding=True, return_tensors="pt")

@@ -32,10 +32,7 @@ def run(bench: Bench) -> Report:
         f"{NEW_TOKENS} tokens.",
         {SECONDS: ".2f", SAME: ""},
     )
-    summaries = {
-        name: [[token for token in reply.value if token not in (START, END)] for reply in replies]
-        for name, replies in result.replies.items()
-    }
+    summaries = {name: [between_marks(each.value) for each in replies] for name, replies in result.replies.items()}
     for name, written in summaries.items():
         if (lengths := {len(each) + 2 for each in written}) != {NEW_TOKENS}:
             sys.exit(f"{name} did not write {NEW_TOKENS} tokens, but {sorted(lengths)}")
@@ -48,3 +45,8 @@ def run(bench: Bench) -> Report:
     ]
     fastest = result.compare(OURS.name, [TRANSFORMERS.name, CTRANSLATE2.name])
     return Report([table, verdicts(speeds)], [leads({f"bart-large-cnn, fp32, {BEAMS} beams": fastest})])
+
+
+def between_marks(tokens: list[int]) -> list[int]:
+    """Engines differ in whether they return the start and end tokens."""
+    return tokens[tokens[0] == START : len(tokens) - (tokens[-1] == END)]
