@@ -16,7 +16,7 @@ HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.parametrize("page", ["configs.md", "extending.md"])
 def test_the_examples_run(page, tiny_llama, tmp_path):
     shutil.copytree(tiny_llama, tmp_path / HUB_MODEL)  # a folder wins over an id of the same name
-    save_bert(tmp_path / "google-bert/bert-base-uncased", max_position_embeddings=64)
+    save_bert(tmp_path / "google-bert/bert-base-uncased", max_position_embeddings=256)
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
     for language, text in blocks:
         if language == "yaml":

@@ -40,7 +40,8 @@ class Source:
 
     @property
     def checkpoint_config(self) -> dict[str, Any]:
-        return read_settings(self.repository.folder / CONFIG_NAME, optional=True)
+        """An ONNX file that was named by itself is not described by the folder that it happens to lie in."""
+        return {} if self.repository.graph else read_settings(self.repository.folder / CONFIG_NAME, optional=True)
 
     @property
     def has_weights(self) -> bool:

@@ -85,6 +85,7 @@ def test_resnet_asks_for_the_optimiser_unless_the_user_does_not(checkpoint):
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2", "resnet"])
+@pytest.mark.filterwarnings("ignore:.*leaves its head out")
 def test_exports_and_saved_folders_reopen(checkpoint, kind, tmp_path):
     for head, assert_right, other in [(True, assert_classifies, EMBED), (False, assert_embeds, CLASSIFY)]:
         source, export, saved = checkpoint(kind, head), tmp_path / f"export{head}", tmp_path / f"saved{head}"

@@ -66,6 +66,7 @@ def test_answers_as_transformers_does(tmp_path, settings, kernels):
 
 
 @pytest.mark.parametrize("auto_class", ["AutoModel", "AutoModelForSeq2SeqLM", CLASSIFIER])
+@pytest.mark.filterwarnings("ignore:.*leaves its head out")
 def test_the_encoder_serves_the_embedding_tasks_on_either_backend(tmp_path, auto_class):
     reference = save_bart(tmp_path, auto_class=auto_class).base_model
     for loading in ({}, {"kernels": "portable"}, {"backend": "torch"}):

@@ -29,6 +29,7 @@ from tests.generation.helpers import edit_json, edit_weights
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.*leaves its head out")
 def test_encodes_as_transformers_does(tmp_path, settings, kernels):
     reference = save_bert(tmp_path, **settings)
     assert_same_states(load(FEATURES, tmp_path, kernels=kernels), reference)

@@ -3,7 +3,7 @@ import pickle
 from pathlib import Path
 
 import pytest
-from modelyard.integrations.ray.recipe import Recipe
+from modelyard.integrations.ray.worker import Recipe
 
 import modelyard
 from modelyard import Model, Tasks, build_pipeline

@@ -8,6 +8,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
+from tests.headed_checkpoints import RANK, save_headed
 from tests.server.harness import named, serving
 from tests.single_file.whispers import save_whisper, sound, wav
 
@@ -17,6 +18,8 @@ MODELS = {
     "/v1/completions": "tiny/writer",
     "/v1/chat/completions": "tiny/writer",
     "/v1/embeddings": "embedder",
+    "/v1/rerank": "ranker",
+    "/v2/rerank": "ranker",
     "/v1/pipelines/{name}": "tiny/writer",
     "/v1/audio/transcriptions": "listener",
     "/v1/audio/translations": "listener",
@@ -31,8 +34,9 @@ def listener(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def api(writer, embedder, listener):
-    with serving(writer, embedder, listener, new_tokens=8) as running:
+def api(writer, embedder, listener, tmp_path_factory):
+    save_headed(folder := tmp_path_factory.mktemp("ranker"), RANK)
+    with serving(writer, embedder, listener, named("ranker", RANK, folder), new_tokens=8) as running:
         yield schemathesis.openapi.from_url(f"{running.url}/openapi.json")
 
 
