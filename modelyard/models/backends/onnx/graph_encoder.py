@@ -9,7 +9,7 @@ from modelyard.runtime import cancellation
 from modelyard.runtime.session import Array, Session
 
 # Of one run, in rows times the longest row. It bounds memory, and on a CPU it keeps activations in the cache.
-RUN_PLACES = {"cpu": 1024, "cuda": 16_384}
+RUN_PLACES = {"cpu": 512, "cuda": 16_384}
 
 
 def run_encoder(session: Session, rows: Sequence[Row], names: Sequence[str]) -> list[dict[str, Array]]:
