@@ -63,7 +63,8 @@ def input_fields(keywords: Mapping[str, Any]) -> Sequence[str]:
             {"source": name, **{key: section[key] for key in ("revision", "local_files_only") if key in section}}
         )
         task = source.folder_config.task or choose_task(source)
-    return task_named(task).fields
+    fields = task_named(task).fields
+    return () if {*keywords, *user.pipeline}.intersection(fields) else fields  # an option may give one part
 
 
 def run_file(

@@ -1,5 +1,6 @@
 """Reads inputs from lines of text, JSONL, CSV and TSV. A row that cannot be read carries its error."""
 
+import contextlib
 import csv
 import re
 import sys
@@ -172,7 +173,15 @@ def _column_rows(records: Iterator[Row], column: str | None, fields: Sequence[st
             yield record._replace(error=f"The column {names[empty[0]]!r} is empty.")
         else:
             values = [cells[place] for place in places]
-            yield Row(record.line, dict(zip(parts, values, strict=True)) if parts else values[0])
+            yield Row(record.line, dict(zip(parts, map(_listed, values), strict=True)) if parts else values[0])
+
+
+def _listed(cell: str) -> Any:
+    """A part may be several texts, written as a JSON list."""
+    with contextlib.suppress(ValueError):
+        if isinstance(texts := from_json(cell), list) and texts and all(isinstance(text, str) for text in texts):
+            return texts
+    return cell
 
 
 def _records(lines: Iterator[Row], delimiter: str) -> Iterator[Row]:

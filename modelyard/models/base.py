@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
-from modelyard.models.choice import check_head, choose_model, choose_task
+from modelyard.models.choice import check_head, check_unnamed_head, choose_model, choose_task
 from modelyard.models.source import Source, open_source
 from modelyard.registry import MODELS, build_from_cfg, known_keys
 from modelyard.registry.arguments import from_folder, offered, takes_known_keys
@@ -28,10 +28,10 @@ class Model:
     """
 
     device = "cpu"
-    backend: ClassVar[str | None] = None
+    backend_kind: ClassVar[str | None] = None
     """What runs it: "graphs" that are built from weights, a ready ONNX "file", "torch" or "ranks"."""
 
-    description: ClassVar[str] = "a model"
+    described_as: ClassVar[str] = "a model"
     """What a pipeline that needs this kind of model calls it."""
 
     @known_keys
@@ -117,6 +117,7 @@ def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     if any(group.get(named) is cls for group in MODELS.modules.values()):
         model.config.setdefault("type", named)  # saving writes this config over the file that named the class
     model.prepare()
+    check_unnamed_head(source, cls)
     return model
 
 

@@ -7,6 +7,7 @@ from modelyard.config.folder import FILE_NAME
 from modelyard.errors import ModelError, blaming, warn
 from modelyard.hub.onnx_files import read_outline
 from modelyard.models.source import CONFIG_NAME, Source, find_graph, folder_world_size
+from modelyard.models.weights import open_tensors
 from modelyard.registry import MODELS, PIPELINES
 from modelyard.registry.tasks import task_named
 from modelyard.tasks import Tasks
@@ -21,6 +22,7 @@ TASK_KEY = "modelyard.task"
 """In an ONNX file's metadata, it names the file's task."""
 
 _TRAINED_HEADS = re.compile(r"For(?:\w+Classification|QuestionAnswering|MultipleChoice)\b")
+_HEAD_TENSORS = ("classifier.", "classification_head.", "qa_outputs.", "score.")
 
 
 def choose_model(source: Source, task: str | None) -> Any:
@@ -85,14 +87,25 @@ def choose_task(source: Source, base: type = object) -> str | None:
 def check_head(source: Source, cls: Any) -> None:
     """A checkpoint's trained head is never swapped for another, and never dropped in silence."""
     saved_by = " ".join(map(str, source.checkpoint_config.get("architectures") or ()))
-    head, trained = getattr(cls, "head", None), _TRAINED_HEADS.findall(saved_by)
+    head, trained = getattr(cls, "head_suffix", None), _TRAINED_HEADS.findall(saved_by)
     if head is None or not trained or head in trained:
         return
     tasks = " or ".join(task for task in MODELS.modules if recognises(task, source))
     found = f"{source.repository.source} is a {saved_by}" + (f", whose task is {tasks}." if tasks else ".")
     if head:
-        raise ModelError(f"{found} It is not {cls.description}.")
+        raise ModelError(f"{found} It is not {cls.described_as}.")
     warn(f"{found} This task leaves its head out, so its results are not those that it was trained to give.")
+
+
+def check_unnamed_head(source: Source, cls: Any) -> None:
+    """Once the weights are here: a config may name no class, or a class of its author's own."""
+    if getattr(cls, "head_suffix", None) != "" or _TRAINED_HEADS.search(
+        str(source.checkpoint_config.get("architectures"))
+    ):
+        return
+    names = (name for path in source.repository.folder.glob("model*.safetensors") for name in open_tensors(path))
+    if found := next((name for name in names if name.startswith(_HEAD_TENSORS)), None):
+        warn(f"{source.repository.source} has a trained head, such as {found!r}. This task leaves its head out.")
 
 
 def recognises(task: str, source: Source) -> bool:
@@ -112,7 +125,7 @@ def runs_onnx(source: Source, task: str | None) -> bool:
 
 def _builds_graphs(cls: Any) -> bool:
     """Such a class needs source weights. Any other may well know what to do with an ONNX file."""
-    return getattr(cls, "backend", None) == "graphs"
+    return getattr(cls, "backend_kind", None) == "graphs"
 
 
 def _task_of_graph(source: Source) -> str:

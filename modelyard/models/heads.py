@@ -28,7 +28,7 @@ class Head(NamedTuple):
         table = self.output if g.has(f"{self.output}.weight") else self.tied_to
         if table is None or not (self.dense is None or g.has(f"{self.dense}.weight")):
             raise ModelError(
-                f"{owner.repository.source} is not {owner.description}: its weights have no such head. "
+                f"{owner.repository.source} is not {owner.described_as}: its weights have no such head. "
                 "Name a checkpoint that was trained for this task."
             )
         if self.dense:
@@ -107,7 +107,7 @@ def register_encoder(*model_types: str) -> Callable[[_Class], _Class]:
     def register(cls: _Class) -> _Class:
         classes: dict[type, tuple[str, ...]] = {cls: (Tasks.feature_extraction, Tasks.sentence_embedding)}
         for head, tasks in _TASKS.items():
-            headed = type(f"{cls.__name__}{head.head}", (head, cls), {"__module__": cls.__module__})
+            headed = type(f"{cls.__name__}{head.head_suffix}", (head, cls), {"__module__": cls.__module__})
             setattr(sys.modules[cls.__module__], headed.__name__, headed)  # where pickle looks for it
             classes[headed] = tasks
         for each, tasks in classes.items():

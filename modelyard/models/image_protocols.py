@@ -17,7 +17,7 @@ is_classifier = has_head("ForImageClassification", "ForImageClassificationWithTe
 class ImageModel(Encoder):
     """A row's `pixel_values` are [3, height, width]. A backend writes `run_images`."""
 
-    description = "a model that reads images"
+    described_as = "a model that reads images"
     input_names = ("pixel_values",)
 
     @property
@@ -51,13 +51,13 @@ class ImageModel(Encoder):
 class ImageEncoder(ImageModel):
     """Gives an image its last hidden states and, if the architecture has a way to pool them, one vector."""
 
-    description = "an image encoder"
-    head = ""
+    described_as = "an image encoder"
+    head_suffix = ""
     output_names = ("hidden_states", "pooled")
 
 
 class ImageClassifier(ImageModel):
     """Gives an image one logit for each label."""
 
-    description = "an image classifier"
+    described_as = "an image classifier"
     output_names = ("logits",)

@@ -32,8 +32,8 @@ class OnnxModel(Model):
     registered under the same two names is then chosen with it.
     """
 
-    backend = "file"
-    description = "a model: an .onnx file, or a folder or hub repository that holds one"
+    backend_kind = "file"
+    described_as = "a model: an .onnx file, or a folder or hub repository that holds one"
 
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:

@@ -1,5 +1,6 @@
 """What a pipeline may ask of a model, whichever backend runs it. A class extends the protocol that it fulfils."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,10 +30,10 @@ class Checkpoint(Model):
     checkpoint_config: dict[str, Any]
     precision: str
 
-    head: ClassVar[str | None] = None
+    head_suffix: ClassVar[str | None] = None
     """The end of the name of transformers' class with the same head. It is empty for a class that runs none."""
 
-    @property
+    @functools.cached_property
     def labels(self) -> list[str]:
         """The names of a classifier's logits, in order."""
         config = self.checkpoint_config
@@ -48,7 +49,7 @@ class Checkpoint(Model):
 class Encoder(Checkpoint):
     """Runs once on each row, from named inputs to named outputs."""
 
-    description = "an encoder"
+    described_as = "an encoder"
     input_names: ClassVar[tuple[str, ...]]
     output_names: ClassVar[tuple[str, ...]]
 
@@ -60,10 +61,10 @@ class Encoder(Checkpoint):
 class TextEncoder(Encoder):
     """Each of its inputs has a number for each token."""
 
-    description = "a text encoder"
+    described_as = "a text encoder"
     input_names: ClassVar[tuple[str, ...]] = ("input_ids",)
     output_names = ("hidden_states",)
-    head = ""
+    head_suffix = ""
 
     @property
     def max_input_tokens(self) -> int:
@@ -86,39 +87,39 @@ class TextEncoder(Encoder):
 class SequenceClassifier(TextEncoder):
     """Gives a text, or a pair, one logit for each label."""
 
-    description = "a text classifier"
-    head = "ForSequenceClassification"
+    described_as = "a text classifier"
+    head_suffix = "ForSequenceClassification"
     output_names = ("logits",)
 
 
 class TokenClassifier(TextEncoder):
     """Gives each token one logit for each label."""
 
-    description = "a token classifier"
-    head = "ForTokenClassification"
+    described_as = "a token classifier"
+    head_suffix = "ForTokenClassification"
     output_names = ("logits",)
 
 
 class SpanFinder(TextEncoder):
     """Gives each token two logits: that an answer starts there, and that it ends there."""
 
-    description = "a question-answering model"
-    head = "ForQuestionAnswering"
+    described_as = "a question-answering model"
+    head_suffix = "ForQuestionAnswering"
     output_names = ("logits",)
 
 
 class MaskFiller(TextEncoder):
     """Gives each token that the input `wanted` marks one logit for each token of the vocabulary."""
 
-    description = "a masked language model"
-    head = "ForMaskedLM"
+    described_as = "a masked language model"
+    head_suffix = "ForMaskedLM"
     output_names = ("logits",)
 
 
 class Generator(Checkpoint):
     """Continues sequences of tokens. A backend makes its decoder, and ends its constructor with `start_engine`."""
 
-    description = "a model that generates"
+    described_as = "a model that generates"
     vocabulary_size: int
 
     own_generation_keys: ClassVar[tuple[str, ...]] = ()
@@ -187,7 +188,7 @@ class Generator(Checkpoint):
 class Seq2Seq(Generator):
     """A generator whose requests have a text's token ids as their context."""
 
-    description = "an encoder-decoder"
+    described_as = "an encoder-decoder"
 
     @property
     def max_input_tokens(self) -> int:
@@ -206,6 +207,20 @@ class Seq2Seq(Generator):
                 if isinstance(token := settings.get(key), int):
                     return token
         raise ModelError(f"{self.model_dir} has no decoder_start_token_id in its config.json.")
+
+
+class SpeechGenerator(Generator):
+    """A generator with Whisper's tokens, whose requests have an encoded window of audio as their context."""
+
+    described_as = "a Whisper model"
+
+    def hidden_states(self, features: Array) -> Array:
+        """Encode one window: from log-mel features, [bins, 2 x frames], to [frames, width]."""
+        raise NotImplementedError
+
+    def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
+        """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
+        raise NotImplementedError
 
 
 def check_finite(output: Array) -> None:

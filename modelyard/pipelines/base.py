@@ -12,9 +12,10 @@ from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
 from modelyard.pipelines import batching, calls, collation, saving
-from modelyard.pipelines.batching import Failure, Job, Reader, attempt, is_one_input, unwrap
+from modelyard.pipelines.batching import Job
 from modelyard.pipelines.calls import Call, Keywords
 from modelyard.pipelines.checks import Check
+from modelyard.pipelines.items import Failure, Reader, attempt, is_one_input, unwrap
 from modelyard.pipelines.reference import Reference
 from modelyard.preprocessors.base import build_preprocessor, steps_of
 from modelyard.registry import MODELS, PIPELINES, known_keys
@@ -48,7 +49,7 @@ class Pipeline:
     batch_size: ClassVar[int | None] = None
     """The default of the option. With None, `forward` sees one item at a time, as `preprocess` returned it."""
 
-    concurrency: ClassVar[int | None] = None
+    requests_at_once: ClassVar[int | None] = None
     """For a model that batches by itself: the default of `batch_size`, which then counts the requests under way."""
 
     padding: ClassVar[Mapping[str, Any]] = {}
@@ -63,42 +64,47 @@ class Pipeline:
     model_protocol: ClassVar[type[Model] | None] = None
     """What its model must be, such as `TextEncoder`."""
 
-    model_class: ClassVar[type[Model] | None] = None
+    forced_model_class: ClassVar[type[Model] | None] = None
     """The class that loads its model, where the folder's files do not choose one."""
 
     checks_lists_first: ClassVar[bool] = False
     """Whether a whole list is preprocessed before any of it runs. That suits inputs that are small and quick."""
 
-    _origin: Origin
+    _made_from: Origin
     _closed = False
     _inner: tuple["Pipeline", ...] = ()
     _default_call: Call | None = None
 
     @known_keys
     def __init__(self, model: Any = None, preprocessor: Any = None, device: str | None = None, **options: Any) -> None:
-        steps, origin = preprocessor_steps(preprocessor), vars(self).get("_origin")
+        steps, origin = preprocessor_steps(preprocessor), vars(self).get("_made_from")
         task, kind = (origin.task, None) if origin else _registered_as(type(self))
         if loads := isinstance(model, str | os.PathLike) and self.runs_registered_models(task):
-            model = (self.model_class or Model).from_pretrained(model, task=self.model_task or task, device=device)
+            model = (self.forced_model_class or Model).from_pretrained(
+                model, task=self.model_task or task, device=device
+            )
         if origin is None:
             config = saving.describe(
                 task, kind, model.config if isinstance(model, Model) else model, steps, device, options
             )
             origin = Origin(task, config, _repository_of(model), owns_model=loads)
         self._take_parts(origin, model, device, options)
-        if (protocol := self.model_protocol) and not isinstance(model, protocol):
+        registered = type(model) in MODELS.modules.get(task or "", {}).values()  # whoever did that vouches for it
+        if (protocol := self.model_protocol) and not (isinstance(model, protocol) or registered):
             found = "" if model is None else f", not {type(model).__name__}"
-            raise ConfigError(f"{self.task} needs {protocol.description}{found}.")
-        self.preprocessor = self._completed(steps or steps_of(origin.preprocessor))
-        self.set_up()
+            raise ConfigError(f"{self.task} needs {protocol.described_as}{found}.")
+        self.preprocessor = self._completed(steps)
+        self.take_model()
 
     @functools.cached_property
     def preprocessor(self) -> Any:
-        return self._completed(steps_of(self._origin.preprocessor))  # for a constructor that does not call this class's
+        return self._completed(
+            steps_of(self._made_from.preprocessor)
+        )  # for a constructor that does not call this class's
 
     # Hooks
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         """Finish the constructor's work, now that `model` and `preprocessor` are there."""
 
     def preprocess(self, inputs: Any, *args: Any, **options: Any) -> Any:
@@ -182,22 +188,22 @@ class Pipeline:
     @property
     def config(self) -> dict[str, Any]:
         """What `build_pipeline(config=...)` rebuilds this pipeline from, with the hub's commit pinned."""
-        return dict(saving.plain(self._origin.config))
+        return dict(saving.plain(self._made_from.config))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the source weights, the tokenizer and `configuration.json`: a folder that opens on any device."""
         self._check_open()
-        saving.save(folder, self._origin.config, self.model, self._origin.repository, self._all_steps())
+        saving.save(folder, self._made_from.config, self.model, self._made_from.repository, self._all_steps())
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Write ONNX graphs for this device and precision, in a folder that opens without building anything."""
         self._check_open()
-        saving.export(folder, self._origin.config, self.model, self._all_steps(), options)
+        saving.export(folder, self._made_from.config, self.model, self._all_steps(), options)
 
     def close(self) -> None:
         """Free the model, unless it was handed in as an object and so may be shared."""
         self._closed = True
-        if self._origin.owns_model and isinstance(self.model, Model):
+        if self._made_from.owns_model and isinstance(self.model, Model):
             self.model.close()
 
     def __enter__(self) -> Self:
@@ -211,7 +217,7 @@ class Pipeline:
         return _from_builder("rebuild"), (self.config, sorted({type(part).__module__ for part in parts}))
 
     def __repr__(self) -> str:
-        source = self._origin.config.get("model", {}).get("source")
+        source = self._made_from.config.get("model", {}).get("source")
         return f"{type(self).__name__}(task={self.task!r}, model={source!r}, device={self.device!r})"
 
     # The machinery
@@ -219,18 +225,18 @@ class Pipeline:
     @classmethod
     def runs_registered_models(cls, task: str | None) -> bool:
         """If not, the pipeline is handed the model's folder and does what it likes with it."""
-        return cls.model_class is not None or (cls.model_task or task) in MODELS.modules
+        return cls.forced_model_class is not None or (cls.model_task or task) in MODELS.modules
 
     def _take_parts(self, origin: Origin, model: Any, device: str | None, options: Mapping[str, Any]) -> None:
         """`options` are those that a subclass's constructor passed on. The user's hold, even if it dropped them."""
-        self._origin, self.task, self.model, self.device = origin, origin.task, model, _device_of(model, device)
+        self._made_from, self.task, self.model, self.device = origin, origin.task, model, _device_of(model, device)
         free_form = self._overrides("_sanitize_parameters")
         self._defaults = {k: v for k, v in options.items() if free_form or k not in origin.arguments} | origin.defaults
         if isinstance(model, Model):
             model.prepare()
 
     def _completed(self, steps: Sequence[Any]) -> Any:
-        repository, default = self._origin.repository, self.default_preprocessor
+        repository, default = _repository_of(self.model) or self._made_from.repository, self.default_preprocessor
         built = steps_of(build_preprocessor(steps, self.task, repository))
         lacking = default and not (built and isinstance(built[-1], default))
         return build_preprocessor([*built, {"type": default}] if lacking else built, self.task, repository)
@@ -292,10 +298,10 @@ class Pipeline:
 
     def _outputs(self, items: Iterable[Any], call: Call) -> Generator[Any]:
         """Yield what `forward` gives for each item, or its `Failure`, in order."""
-        size, options = call.handling.batch_size or self.batch_size or self.concurrency, call.forward
-        if self.concurrency and calls.names(type(self).forward, "defer"):
+        size, options = call.handling.batch_size or self.batch_size or self.requests_at_once, call.forward
+        if self.requests_at_once and calls.names(type(self).forward, "defer"):
             started: Iterable[Any] = (attempt(self.forward, item, **options, defer=True) for item in items)
-        elif size and not self.concurrency:
+        elif size and not self.requests_at_once:
             any_shape = self._overrides("collate")
             started = batching.in_batches(
                 items,

@@ -4,24 +4,25 @@ import contextlib
 import importlib
 import inspect
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from modelyard.config import LOAD_KEYS, FolderConfig, UserConfig, field_names, preprocessor_steps, read_config
+from modelyard.config import LOAD_KEYS, FolderConfig, UserConfig, preprocessor_steps, read_config
 from modelyard.config.folder import FILE_NAME
-from modelyard.errors import ConfigError, RegistryError, blaming, suggest
+from modelyard.errors import ConfigError, RegistryError, blaming
 from modelyard.hub import Repository
 from modelyard.models import Model
 from modelyard.models.base import load_model
 from modelyard.models.choice import ONNX_TYPE, choose_model, choose_task, runs_onnx
 from modelyard.models.source import Source, folder_config_of, open_source
-from modelyard.pipelines import calls, saving
+from modelyard.pipelines import saving
 from modelyard.pipelines.base import Origin, Pipeline
+from modelyard.pipelines.choice import Choice, Level, choose_pipeline, known_task
 from modelyard.preprocessors.base import build_preprocessor, steps_from_folder
 from modelyard.registry import MODELS, PIPELINES
-from modelyard.registry.arguments import from_folder, named_parameters, offered
+from modelyard.registry.arguments import named_parameters, offered
 from modelyard.registry.registry import check_arguments
-from modelyard.registry.tasks import DECLARED, task_named
+from modelyard.registry.tasks import task_named
 from modelyard.runtime.devices import choose_device, parse_device
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
@@ -62,7 +63,7 @@ def build_pipeline(
         task = None if task is None else known_task(task)
     loading = {key: value for key in LOAD_KEYS & keywords.keys() if (value := keywords.pop(key)) is not None}
 
-    found = _find_model(_model_section(user, model, loading, task), origin)
+    found = _find_model(_model_section(user, model, loading, asked or user.task), origin)
     task = task or _task_of(found)
     folder = found.folder if found.folder.serves(task) else FolderConfig()
     if _runs_onnx(found, task):
@@ -116,21 +117,6 @@ def rebuild(config: Mapping[str, Any], modules: Iterable[str]) -> Any:
     return build_pipeline(config=config)
 
 
-class Level(NamedTuple):
-    """One level of precedence: a `pipeline` section, and what to call it in messages."""
-
-    section: Mapping[str, Any]
-    origin: str
-    prefix: str = "pipeline."
-
-
-class Choice(NamedTuple):
-    cls: type[Pipeline]
-    kind: str | type  # what a config calls the class
-    arguments: dict[str, Any]  # for its constructor alone
-    defaults: dict[str, Any]  # for its later calls
-
-
 class _Found(NamedTuple):
     """What is known of the model before its weights are fetched."""
 
@@ -147,7 +133,7 @@ def _model_section(user: UserConfig, model: Any, loading: Mapping[str, Any], tas
             section.pop("revision", None)  # it pinned the config's own model
         section["source"] = model
     elif section.get("source") is None:
-        section["source"] = task_named(task).default_model
+        section["source"] = task_named(task).model_for(task)
     return {**section, **loading}
 
 
@@ -205,7 +191,7 @@ def _load(
         repository.fetch(repository.files)
         return str(repository.folder / (repository.graph or "")), source.pinned
     with blaming(f"{origin}: 'model.type'") if source.asked.type else contextlib.nullcontext():
-        model_cls = cls.model_class or choose_model(source, cls.model_task or task)
+        model_cls = cls.forced_model_class or choose_model(source, cls.model_task or task)
     if not issubclass(model_cls, Model):
         raise RegistryError(f"{model_cls.__name__} is used as a model, but does not extend modelyard.Model.")
     model_cls.check_options({key: value for key, value in source.options.items() if key in loading}, _ARGUMENTS, "")
@@ -223,67 +209,9 @@ def _construct(choice: Choice, origin: Origin, model: Any, device: str | None) -
     parts = offered(cls, model=model, preprocessor=origin.preprocessor, device=device)
     arguments = {**choice.arguments, **(choice.defaults if takes_any else {}), **parts}
     check_arguments(cls, arguments)
-    pipe = cls.__new__(cls)
-    pipe._take_parts(origin, model, None if cls.model_class else device, {})
+    pipe = cls.__new__(cls, **arguments)
+    pipe._take_parts(origin, model, None if cls.forced_model_class else device, {})
     cls.__init__(pipe, **arguments)
+    if pipe.preprocessor is None:  # its constructor took the user's, and dropped it
+        pipe.preprocessor = origin.preprocessor
     return pipe
-
-
-def known_task(task: object) -> str:
-    name = task_named(task).name if isinstance(task, str) else None
-    if name is None or name not in PIPELINES.modules:
-        words = str(task).lower().replace("_", "-")
-        meant = {repr(each.name): None for each in DECLARED.values() if any(word in words for word in each.keywords)}
-        hint = f"Did you mean {' or '.join(meant)}?" if meant else suggest(task, [*PIPELINES.modules, *DECLARED])
-        raise RegistryError(f"unknown task {task!r}. {hint}")
-    return name
-
-
-def choose_pipeline(task: str | None, folder: FolderConfig, *levels: Level) -> Choice:
-    """`levels` are the user's, from the lowest precedence to the highest. The folder's own lies below them."""
-    if named := next((level for level in reversed(levels) if level.section.get("type")), None):
-        with blaming(f"{named.origin}: '{named.prefix}type'"):
-            kind, cls = _pipeline_class(task, named.section["type"])
-    elif "type" in folder.pipeline:
-        with blaming(f"{FILE_NAME}: 'pipeline.type'", folder.remote_code_note):
-            kind, cls = _pipeline_class(task, folder.pipeline["type"])
-    else:
-        kind, cls = _pipeline_class(task, None)
-
-    declared = {*field_names(cls.Options), *calls.Handling.model_fields}
-    free_form = cls._overrides("_sanitize_parameters")
-    parts = named_parameters(Pipeline)
-    saved = {key: value for key, value in folder.pipeline.items() if key not in parts}
-    saved = from_folder(cls, saved, saved if free_form else declared)
-    own = (named_parameters(cls) - parts) | (set() if free_form else saved.keys() - declared)
-
-    merged = _merged(cls, own, [Level(saved, FILE_NAME), *levels], checked=not free_form)
-    defaults = {key: value for key, value in merged.items() if key in declared and key not in own}
-    return Choice(cls, kind, {key: value for key, value in merged.items() if key not in defaults}, defaults)
-
-
-def _pipeline_class(task: str | None, kind: Any) -> tuple[str | type, Any]:
-    if isinstance(kind, type) and issubclass(kind, Pipeline):
-        return kind, kind
-    if task is None:
-        raise ConfigError(f"No task was given, and no model folder names one. {suggest('', PIPELINES.modules)}")
-    if kind is None:
-        classes = PIPELINES.modules[task]
-        if task not in classes and len(set(classes.values())) > 1:
-            raise ConfigError(f"{task} has several pipelines, so pipeline.type must name one: {', '.join(classes)}.")
-        kind = task if task in classes else next(iter(classes))
-    cls = PIPELINES.require(str(kind), task)
-    if not (isinstance(cls, type) and issubclass(cls, Pipeline)):
-        raise RegistryError(f"{kind!r} is registered as {cls!r}, which does not extend modelyard.Pipeline.")
-    return kind, cls
-
-
-def _merged(cls: type[Pipeline], own: Collection[str], levels: list[Level], *, checked: bool) -> dict[str, Any]:
-    """Each level is checked as it is added, so that an error names where it was made."""
-    merged: dict[str, Any] = {}
-    for section, origin, prefix in levels:
-        merged = calls.overlay(cls.Options, merged, {key: value for key, value in section.items() if key != "type"})
-        _, options = calls.take_handling({k: v for k, v in merged.items() if k not in own}, origin, prefix)
-        if options and checked:
-            calls.check_options(cls.Options, options, own, origin=origin, prefix=prefix, partial=True)
-    return merged

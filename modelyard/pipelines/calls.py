@@ -57,7 +57,8 @@ def keywords_for(hook: Callable[..., Any], options: Any) -> Keywords:
 
 
 def names(hook: Callable[..., Any], parameter: str) -> bool:
-    return parameter in _parameters(hook)[1]
+    """Whether the hook itself does. A decorator's wrapper does not speak for the function within."""
+    return parameter in _parameters(hook)[1] and not hasattr(hook, "__wrapped__")
 
 
 @functools.cache

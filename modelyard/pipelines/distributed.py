@@ -23,7 +23,7 @@ _OURS = ("world_size", "threads")
 class RankFolder(Model):
     """What a `DistributedPipeline` has in the place of a model: the files that its ranks load, and their options."""
 
-    backend = "ranks"
+    backend_kind = "ranks"
 
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
@@ -47,7 +47,7 @@ class DistributedPipeline(Pipeline):
     set, and gradients off.
     """
 
-    model_class = RankFolder
+    forced_model_class = RankFolder
 
     world_size: int = 1
     """The number of ranks, where neither the caller nor the model's folder gives one."""
@@ -70,11 +70,11 @@ class DistributedPipeline(Pipeline):
         if not isinstance(model, str | os.PathLike | RankFolder | None):
             raise ConfigError(f"{cls.__name__} loads its model in each rank. Give it a folder or a hub id.")
         world_size = check(LoadOptions, {"world_size": world_size}, origin=cls.__name__).world_size
-        described = "_origin" in vars(self)  # by the builder
+        described = "_made_from" in vars(self)  # by the builder
         super().__init__(model, preprocessor, "cpu", **options)
         if not described:
-            self._origin.config["device"] = device or "auto"
-            self._origin.config["pipeline"] |= {"world_size": world_size} if world_size else {}
+            self._made_from.config["device"] = device or "auto"
+            self._made_from.config["pipeline"] |= {"world_size": world_size} if world_size else {}
 
         folder: RankFolder | None = self.model
         self.model_dir = folder.model_dir if folder else None

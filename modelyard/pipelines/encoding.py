@@ -26,7 +26,7 @@ class EncodingPipeline(Pipeline):
     model_protocol = TextEncoder
     checks_lists_first = True
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         text: Any = steps_of(self.preprocessor)[-1]
         self.tokenizer: Tokenizer = text.tokenizer
 

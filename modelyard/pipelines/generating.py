@@ -66,9 +66,9 @@ class GeneratingPipeline(Pipeline):
     default_preprocessor = TextPreprocessor
     model_protocol: ClassVar[type[Model]] = Generator
     checks_lists_first = True
-    concurrency = 16
+    requests_at_once = 16
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         text: Any = steps_of(self.preprocessor)[-1]
         self.tokenizer: Tokenizer = text.tokenizer
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
-from modelyard.errors import InputError, suggest
+from modelyard.errors import InputError
 from modelyard.graphs.graph import Array
 from modelyard.models.protocols import Row
 from modelyard.pipelines.base import Pipeline
@@ -33,7 +33,7 @@ class HeadedPipeline(Pipeline):
     cuts: ClassVar[bool] = False
     """Whether a long input is cut unless the caller forbids it."""
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         self._text = cast(TextPreprocessor, steps_of(self.preprocessor)[-1])
         self.tokenizer = self._text.tokenizer
         self.labels: list[str] = self.model.labels
@@ -65,11 +65,20 @@ def fields_of(inputs: Any, *names: str) -> list[Any]:
     """The values of a mapping, or of a tuple in this order."""
     if isinstance(inputs, tuple | list) and len(inputs) == len(names):
         return list(inputs)
-    if not isinstance(inputs, Mapping):
-        raise InputError(f"Expected a mapping with {' and '.join(map(repr, names))}, not {type(inputs).__name__}.")
-    if missing := [name for name in names if name not in inputs]:
-        raise InputError(f"The input has no {missing[0]!r}. {suggest(missing[0], map(str, inputs))}")
-    return [inputs[name] for name in names]
+    if isinstance(inputs, Mapping) and inputs.keys() >= set(names):
+        return [inputs[name] for name in names]
+    found = f"has the keys {list(inputs)!s:.200}" if isinstance(inputs, Mapping) else f"is a {type(inputs).__name__}"
+    found += f" of {len(inputs):,}" if isinstance(inputs, tuple | list) else ""
+    raise InputError(
+        f"An input has {len(names)} parts, as a tuple or as a mapping with {' and '.join(map(repr, names))}. "
+        f"On a command line that is a JSON object. This one {found}."
+    )
+
+
+def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Some tokenizers count the whitespace before a word to its first token."""
+    rest = text[start:end].lstrip()
+    return (end - len(rest), end) if rest else (start, end)
 
 
 def as_text(value: Any, name: str) -> str:

@@ -139,6 +139,8 @@ def _undecoded(data: Any) -> Iterator["Image"]:
     elif isinstance(data, str | os.PathLike):
         with Path(data).open("rb") as file:
             yield Image.open(file, formats=_formats())
+    elif hasattr(data, "seekable") and data.seekable() and not isinstance(data, io.TextIOBase):
+        yield Image.open(data, formats=_formats())  # from its start, wherever it stands
     elif isinstance(content := data.read() if hasattr(data, "read") else data, bytes | bytearray | memoryview):
         yield Image.open(io.BytesIO(content), formats=_formats())
     elif hasattr(data, "__array__"):

@@ -29,11 +29,16 @@ class Task:
     recognises: Recogniser | None = None
     keywords: Sequence[str] = ()
     fields: Sequence[str] = ()
+    alias_models: Mapping[str, str] | None = None
 
     @property
     def model_task(self) -> str | None:
         """The task whose models it runs."""
         return getattr(self.pipeline, "model_task", None) or self.name
+
+    def model_for(self, name: str | None) -> str | None:
+        """The default model, for the name that the user gave."""
+        return (self.alias_models or {}).get(name or "", self.default_model)
 
     def options_in(self, name: str | None) -> dict[str, str]:
         """The options that a name gives, by filling in the fields of one of the aliases."""
@@ -61,6 +66,7 @@ def register_task(
     recognises: Recogniser | None = None,
     keywords: Sequence[str] = (),
     fields: Sequence[str] = (),
+    alias_models: Mapping[str, str] | None = None,
 ) -> Callable[[_Class], _Class]:
     """Declare a task, and register the decorated class as its pipeline, and that one's default preprocessor.
 
@@ -76,6 +82,7 @@ def register_task(
             is named, one that recognises the checkpoint comes before all others.
         keywords: What users may guess its name to be. The error for an unknown task that holds one points here.
         fields: The names of an input's parts. A file of inputs may have a column for each.
+        alias_models: The default models of those aliases that need another.
     """
 
     def register(cls: _Class) -> _Class:
@@ -85,7 +92,18 @@ def register_task(
         if preprocessor := getattr(cls, "default_preprocessor", None):
             PREPROCESSORS.register_module(input.field, name, preprocessor)
         task = Task(
-            name, cls, aliases, default_model, input, result_keys, routes, priority, recognises, keywords, fields
+            name,
+            cls,
+            aliases,
+            default_model,
+            input,
+            result_keys,
+            routes,
+            priority,
+            recognises,
+            keywords,
+            fields,
+            alias_models,
         )
         DECLARED.update(dict.fromkeys((name, *aliases), task))
         return cls

@@ -36,10 +36,14 @@ class Limits(Record):
 
 
 def check_texts(texts: list[str], limits: Limits, param: str) -> None:
-    if len(texts) > limits.texts:
-        raise over_limit(f"'{param}' has {len(texts):,} texts", limits.texts, "texts", param)
+    check_count(len(texts), limits, param)
     for text in texts:
         check_characters([text], limits, param)
+
+
+def check_count(count: int, limits: Limits, param: str) -> None:
+    if count > limits.texts:
+        raise over_limit(f"'{param}' has {count:,} texts", limits.texts, "texts", param)
 
 
 def check_characters(parts: Iterable[str], limits: Limits, param: str) -> None:

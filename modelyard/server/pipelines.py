@@ -9,7 +9,7 @@ from pydantic import Field
 
 from modelyard.errors import ModelyardError
 from modelyard.generation import GenerationOptions
-from modelyard.pipelines.batching import is_one_input
+from modelyard.pipelines.items import is_one_input
 from modelyard.registry.tasks import task_named
 from modelyard.server import bounds
 from modelyard.server.bodies import ALSO_STREAMS, EventStream, Parameters, json_response, new_router, strings
@@ -62,6 +62,9 @@ def _checked(served: Served, request: PipelineRequest, limits: Limits) -> tuple[
 
     width = max(_count(options, key) for key in _WIDTH_OPTIONS)
     bounds.check_sequences(max(width, 1) * (1 if is_one_input(inputs) else len(inputs)), limits, "input")
+    labels = options.get("candidate_labels")  # the model reads each text once for each
+    if isinstance(labels := labels.split(",") if isinstance(labels, str) else labels, list):
+        bounds.check_count(len(labels) * len(strings(inputs)), limits, "input")
     if issubclass(served.pipe.Options, GenerationOptions):
         for key in bounds.LENGTH_OPTIONS:
             bounds.check_new_tokens(_count(options, key), limits, f"options.{key}")

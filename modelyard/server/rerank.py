@@ -4,7 +4,7 @@ import secrets
 from typing import Annotated, Any
 
 from fastapi import Response
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from modelyard.server import bounds
 from modelyard.server.bodies import Parameters, json_response, new_router
@@ -18,15 +18,22 @@ class Document(Parameters):
     text: str
 
 
+def _as_document(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
+_Given = Annotated[Document, BeforeValidator(_as_document, json_schema_input_type=str | Document)]
+
+
 class RerankRequest(Parameters):
     neutral = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,), "priority": (0,)}
 
     model: str | None = Field(None, description="It may be left out if the server has one ranker.")
     query: str
-    documents: Annotated[list[str | Document], Field(min_length=1, fail_fast=True)]
+    documents: Annotated[list[_Given], Field(min_length=1, fail_fast=True)]
     top_n: PositiveInt | None = None
     return_documents: bool | None = None
-    max_tokens_per_doc: PositiveInt | None = Field(None, description="It counts the query's tokens too.")
+    max_tokens_per_doc: PositiveInt | None = None
 
 
 class RerankResult(BaseModel):
@@ -48,13 +55,12 @@ async def rerank(request: RerankRequest, service: TheService) -> Response:
     """Order documents by how well they answer a query, the best first."""
     rankers = [name for name, served in service.served.items() if "rerank" in served.task.routes]
     served = service.find(request.model or (rankers[0] if len(rankers) == 1 else ""), "rerank")
-    texts = [each if isinstance(each, str) else each.text for each in request.documents]
+    texts = [each.text for each in request.documents]
     bounds.check_texts([request.query], service.limits, "query")
     bounds.check_texts(texts, service.limits, "documents")
     options: dict[str, Any] = {"function_to_apply": "sigmoid", "on_error": "raise"}
-    if request.max_tokens_per_doc and request.max_tokens_per_doc < served.pipe.model.max_input_tokens:
-        options["max_input_tokens"] = request.max_tokens_per_doc
-    with naming("documents", "max_tokens_per_doc"):
+    options |= {"max_text_tokens": request.max_tokens_per_doc} if request.max_tokens_per_doc else {}
+    with naming("documents"):
         result = await only(served.call({"source_sentence": request.query, "sentences_to_compare": texts}, options))
 
     scores = result["scores"]

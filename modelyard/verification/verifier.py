@@ -50,7 +50,7 @@ def verify(
     by_protocol = isinstance(model, Generator | TextEncoder) and isinstance(last, TextPreprocessor)
     if (
         not isinstance(model, Model)
-        or model.backend == "file"
+        or model.backend_kind == "file"
         or not (by_protocol or pipe._overrides("reference_checks"))
     ):
         raise ConfigError(
@@ -81,7 +81,7 @@ def verify(
 def _model_checks(model: Any, text: Any, theirs: Reference) -> Iterator[Check]:
     real, tokenizer = [text.encode(each) for each in theirs.texts], theirs.tokenizer
     yield Check("token ids", real == tokenizer(list(theirs.texts))["input_ids"])
-    if isinstance(model, TextEncoder) and model.head:
+    if isinstance(model, TextEncoder) and model.head_suffix:
         yield from _head_checks(model, text.tokenizer, theirs)
         return
     if isinstance(model, TextEncoder):

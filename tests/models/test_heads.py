@@ -1,5 +1,6 @@
 """Every encoder with every head, against transformers."""
 
+import json
 import pickle
 
 import numpy as np
@@ -9,7 +10,15 @@ import modelyard
 from modelyard import Model, ModelyardWarning, build_pipeline
 from modelyard.errors import ModelError
 from modelyard.models.architectures.deberta import DebertaSettings
-from tests.encoder_checkpoints import FEATURES, SENTENCES, assert_close, load, random_rows, save_sentence_files
+from tests.encoder_checkpoints import (
+    FEATURES,
+    SENTENCES,
+    assert_close,
+    load,
+    random_rows,
+    save_sentence_files,
+    write_json,
+)
 from tests.headed_checkpoints import (
     ANSWER,
     CLASSIFY,
@@ -90,6 +99,15 @@ def test_a_trained_head_is_not_dropped_in_silence(tmp_path, task, backend):
     save_headed(tmp_path, RANK)
     with pytest.warns(ModelyardWarning, match="text-ranking.*leaves its head out"):
         assert load(task, tmp_path, backend=backend)("fox")["text_embedding"].shape[-1] == 32
+
+
+@pytest.mark.parametrize("named", [None, ["BertModel"], ["MyRanker"]])
+def test_a_head_that_the_config_does_not_name_is_found_in_the_weights(tmp_path, named):
+    save_headed(tmp_path, RANK)
+    write_json(tmp_path / "config.json", json.loads((tmp_path / "config.json").read_text()) | {"architectures": named})
+    with pytest.warns(ModelyardWarning, match="classifier.*leaves its head out"):
+        build_pipeline(model=tmp_path)
+    assert len(load(RANK, tmp_path)(("fox", ["dog"]))["scores"]) == 1
 
 
 @pytest.mark.parametrize(

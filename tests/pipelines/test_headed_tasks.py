@@ -10,6 +10,7 @@ import pytest
 import modelyard
 from modelyard import ModelyardWarning, build_pipeline
 from modelyard.errors import ConfigError, InputError, RegistryError
+from modelyard.pipelines.headed import trimmed
 from modelyard.pipelines.tasks.token_classification import _grouped, _Tagged
 from modelyard.verification import VerificationError
 from tests.checkpoints import CORPUS
@@ -145,6 +146,15 @@ def test_a_long_text_is_read_to_its_end(pipes):
     assert [(each["start"], each["end"]) for each in found] == pipes[TAG].tokenizer.split(LONG * 5).offsets
 
 
+def test_a_span_never_starts_with_whitespace():
+    assert [trimmed("Ada \nBob  ", *span) for span in [(0, 3), (3, 8), (8, 10)]] == [(0, 3), (5, 8), (8, 10)]
+
+
+def test_a_misspelt_second_text_is_not_dropped(pipes):
+    with pytest.raises(InputError, match="text_pair"):
+        pipes[CLASSIFY]({"text": TEXT, "textpair": OTHER})
+
+
 def test_bioes_marks_end_entities():
     labels = ["B-X", "I-X", "E-X", "I-X", "S-X", "S-X", "O", "O", "B-Y", "B-Y", "L-Y", "U-Y"]
     found = [
@@ -251,11 +261,12 @@ def test_answers_are_the_best_spans_of_every_window(tmp_path):
 def test_a_question_comes_in_every_usual_form(pipes):
     pipe, fields = pipes[ANSWER], {"question": OTHER, "context": TEXT}
     assert pipe(fields) == pipe(**fields) == pipe(OTHER, context=TEXT)
+    assert pipe(fields) == pipe(OTHER, TEXT) == pipe(question=[OTHER], context=[TEXT])[0]
     assert pipe(fields) == pipe([TEXT], question=OTHER)[0]
     assert pipe((OTHER, "foxesfoxes"))["text"] == "foxesfoxes"
     with pytest.raises(InputError, match="context is empty"):
         pipe((OTHER, " "))
-    with pytest.raises(InputError, match="shorten the first text"):
+    with pytest.raises(InputError, match="shorten the question"):
         pipe((LONG, LONG))
 
 

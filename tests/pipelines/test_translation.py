@@ -3,12 +3,12 @@ import pickle
 from pathlib import Path
 
 import pytest
-from modelyard.integrations.ray.worker import Recipe
 
 import modelyard
 from modelyard import Model, Tasks, build_pipeline
 from modelyard.cli import main
 from modelyard.errors import ConfigError, InputError, ModelyardWarning, RegistryError
+from modelyard.integrations.ray.worker import Recipe
 from modelyard.models.architectures.t5 import T5
 from modelyard.registry import MODELS
 from tests.bart_checkpoints import generated, save_bart, save_marian

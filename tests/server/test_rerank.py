@@ -42,6 +42,11 @@ def test_documents_may_be_objects_and_come_back(server):
     assert sorted((each.index, each.document.text) for each in results) == list(enumerate(DOCUMENTS))
 
 
+def test_labels_count_against_the_limit_of_texts(server):
+    response = server.post(f"pipelines/{CLASSIFY}", input=["a"] * 3, options={"candidate_labels": "a,b,c"})
+    assert "9 texts" in refusal(response)["message"]
+
+
 def test_a_limit_on_tokens_cuts_the_documents(server):
     whole, cut = (
         server.post("rerank", query="dog", documents=["fox " * 9], **more).json()
@@ -57,7 +62,7 @@ def test_a_limit_on_tokens_cuts_the_documents(server):
         ({"documents": ["a"] * 9}, "9 texts"),
         ({"rank_fields": ["title"]}, "rank_fields"),
         ({"model": CLASSIFY}, "this route needs text-ranking"),
-        ({"max_tokens_per_doc": 1}, "takes 3 to"),
+        ({"documents": [{"text": "a", "title": "b"}]}, "title"),
     ],
 )
 def test_what_cannot_be_done_is_refused(server, change, message):

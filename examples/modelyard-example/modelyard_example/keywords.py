@@ -29,7 +29,7 @@ class KeywordExtraction(Pipeline):
     model_task = Tasks.sentence_embedding
     default_preprocessor = Candidates
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         self.embed = self.inner_pipeline(Tasks.sentence_embedding, normalize_embeddings=True, truncation=True)
 
     def forward(self, inputs: Document) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
 from modelyard.models.backends.onnx.graph_generator import GraphGenerator, output_logits
 from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
-from modelyard.models.protocols import check_finite
+from modelyard.models.protocols import SpeechGenerator, check_finite
 from modelyard.models.weights import Weights
 from modelyard.registry import MODELS
 from modelyard.runtime.buffers import Buffer
@@ -52,14 +52,13 @@ class WhisperSettings(Settings):
 
 
 @MODELS.register_module(Tasks.auto_speech_recognition, module_name="whisper")
-class Whisper(GraphGenerator):
+class Whisper(SpeechGenerator, GraphGenerator):
     """A request's context is a window's `hidden_states`.
 
     The keys and values that the decoder reads are 2 x layers times as large, so they have a graph of their own, which
     writes them straight into the cache.
     """
 
-    description = "a Whisper model"
     Settings = WhisperSettings
     settings: WhisperSettings
     weights_prefix = "model."
@@ -147,14 +146,12 @@ class Whisper(GraphGenerator):
         return {"encoder": encoder, "memory": memory, "decoder": decoder}
 
     def hidden_states(self, features: Array) -> Array:
-        """Encode one window: from log-mel features, [bins, 2 x frames], to [frames, width]."""
         (states,) = self._session("encoder").run({"input_features": features[None]})
         check_finite(states)
         encoded: Array = states[0]
         return encoded
 
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
-        """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
         memory, heads = self._session("memory"), self.settings.decoder_heads
         cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
         logits, queries = self._read(tokens, hidden_states, cross)

@@ -28,8 +28,8 @@ class Features(TypedDict):
 class FeatureExtractionPipeline(EncodingPipeline):
     Options = InputLengthOptions
 
-    def set_up(self) -> None:
-        super().set_up()
+    def take_model(self) -> None:
+        super().take_model()
         self._fit = InputFitter(self.model, self.tokenizer)
 
     def preprocess(self, inputs: Any, options: InputLengthOptions) -> Texts:

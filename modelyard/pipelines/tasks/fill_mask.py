@@ -62,8 +62,8 @@ class FillMaskPipeline(HeadedPipeline):
     model_protocol = MaskFiller
     batch_size = 8
 
-    def set_up(self) -> None:
-        super().set_up()
+    def take_model(self) -> None:
+        super().take_model()
         if (mask_id := self.tokenizer.id_of("mask_token")) is None:
             raise ModelError(f"The tokenizer in {self.model.model_dir} has no mask_token.")
         self._mask_id, self.mask_token = mask_id, self.tokenizer.named_tokens["mask_token"]
@@ -124,6 +124,7 @@ class FillMaskPipeline(HeadedPipeline):
             span, word = text[start:end], best["token"].strip()
             before = text[done:start] + span[: len(span) - len(span.lstrip())]
             continues = prefix and word.startswith(prefix)
-            parts += [before.rstrip(), word.removeprefix(prefix)] if continues else [before, word]
+            space = " " * (best["token"].startswith(" ") and before[-1:].strip() != "")  # the token's own
+            parts += [before.rstrip(), word.removeprefix(prefix)] if continues else [before, space, word]
             done = start + len(span.rstrip())
         return "".join([*parts, text[done:]])

@@ -32,7 +32,7 @@ class ImageClassificationPipeline(ImagePipeline):
     Options = ImageClassificationOptions
     model_protocol = ImageClassifier
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         self._labels = self.model.labels
         self._function = usual_function(self.model.checkpoint_config, len(self._labels))
 

@@ -25,7 +25,7 @@ class OnnxPipeline(Pipeline):
 
     model_protocol = OnnxModel
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         signature = self.model.signature
         self._joined = {name for name, slot in signature.inputs.items() if slot.has_rows and slot.dtype is not None}
         self._obstacle = next((f"the output {slot}" for slot in signature.outputs.values() if not slot.has_rows), None)

@@ -11,7 +11,7 @@ from modelyard.errors import InputError
 from modelyard.graphs.graph import Array
 from modelyard.models import SpanFinder
 from modelyard.pipelines.checks import Check
-from modelyard.pipelines.headed import HeadedPipeline, Reading, as_text, fields_of
+from modelyard.pipelines.headed import HeadedPipeline, Reading, as_text, fields_of, trimmed
 from modelyard.pipelines.reference import Reference
 from modelyard.pipelines.scoring import scores_of
 from modelyard.preprocessors import Encoding
@@ -56,11 +56,13 @@ class QuestionAnsweringPipeline(HeadedPipeline):
     model_protocol = SpanFinder
     batch_size = 8
 
-    def __call__(self, inputs: Any = None, **options: Any) -> Any:
-        """transformers' `pipe(question=..., context=...)` works too."""
+    def __call__(self, inputs: Any = None, context: Any = None, **options: Any) -> Any:
+        """transformers' forms work too: `pipe(question, context)`, by position or by name, also with two lists."""
         if inputs is None:
-            inputs = options.pop("question" if "question" in options else "context", None)
-        return super().__call__(inputs, **options)
+            inputs, context = (options.pop("question"), context) if "question" in options else (context, None)
+        if isinstance(inputs, list) and isinstance(context, list) and len(inputs) == len(context):
+            inputs, context = list(zip(inputs, context, strict=True)), None
+        return super().__call__(inputs, **options, **({} if context is None else {"context": context}))
 
     def preprocess(self, inputs: Any, options: QuestionAnsweringOptions) -> Reading:
         inputs, given = self._prepared(inputs), [options.question, options.context]
@@ -85,7 +87,9 @@ class QuestionAnsweringPipeline(HeadedPipeline):
             none = min(none, float(starts[0] * ends[0]))
             spans = _best_spans(window, starts, ends, 2 * count + 10 if options.align_to_words else count, options)
             for first, last, score in spans:
-                start, end = _characters(window, first, last, whole_words=options.align_to_words)
+                start, end = trimmed(
+                    outputs.text, *_characters(window, first, last, whole_words=options.align_to_words)
+                )
                 text = outputs.text[start:end]
                 answers.setdefault(text.lower(), Answer(text=text, start=start, end=end, score=0))["score"] += score
         found = list(answers.values())

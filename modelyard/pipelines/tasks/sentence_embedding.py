@@ -61,8 +61,8 @@ class SentenceEmbeddingOptions(InputLengthOptions):
 class SentenceEmbeddingPipeline(EncodingPipeline):
     Options = SentenceEmbeddingOptions
 
-    def set_up(self) -> None:
-        super().set_up()
+    def take_model(self) -> None:
+        super().take_model()
         self._head = head = SentenceHead(Path(self.model.model_dir))
         self._fit = InputFitter(self.model, self.tokenizer, limit=head.settings.max_seq_length, cuts=head.configured)
         self._named_prompt(self._defaults.get("prompt_name"))

@@ -33,8 +33,8 @@ class Text2TextGenerationPipeline(GeneratingPipeline):
 
     default_sub_task: ClassVar[str | None] = None
 
-    def set_up(self) -> None:
-        super().set_up()
+    def take_model(self) -> None:
+        super().take_model()
         self._fit = InputFitter(self.model, self.tokenizer)
         self._entry(self._defaults)
 

@@ -17,6 +17,7 @@ from modelyard.registry import has_head, register_task
 from modelyard.tasks import Inputs, OutputKeys, Tasks
 
 FIELDS = ("text", "text_pair")
+_SECOND_TEXTS = ("text_pair", "textpair", "text2", "pair", "hypothesis")  # the others are refused, not passed over
 
 
 class TextClassificationOptions(InputLengthOptions):
@@ -30,6 +31,7 @@ class TextClassificationOptions(InputLengthOptions):
     default_model="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     input=Inputs.TEXT,
     fields=FIELDS,
+    alias_models={"nli": "cross-encoder/nli-deberta-v3-xsmall"},
     result_keys=(OutputKeys.LABELS, OutputKeys.SCORES),
     recognises=has_head("ForSequenceClassification"),
     keywords=("sentiment", "sequence-class", "emotion", "entailment", "sentence-similarity"),
@@ -40,7 +42,8 @@ class TextClassificationPipeline(HeadedPipeline):
 
     def preprocess(self, inputs: Any, options: TextClassificationOptions) -> Reading:
         inputs = self._prepared(inputs)
-        if isinstance(inputs, tuple | list) or (isinstance(inputs, Mapping) and inputs.get("text_pair") is not None):
+        second = isinstance(inputs, Mapping) and any(inputs.get(key) is not None for key in _SECOND_TEXTS)
+        if isinstance(inputs, tuple | list) or second:
             texts = [as_text(text, "each half of a pair") for text in fields_of(inputs, *FIELDS)]
         else:
             texts = [self._text.text_of(inputs)]

@@ -1,10 +1,12 @@
 """text-ranking: how well each text answers a query, as sentence-transformers' CrossEncoder scores it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 import numpy as np
+from pydantic import PositiveInt
 
 from modelyard.errors import ModelError, require
 from modelyard.files import read_settings
@@ -29,6 +31,7 @@ class Ranked(TypedDict):
 
 class TextRankingOptions(InputLengthOptions):
     function_to_apply: Literal["sigmoid", "none"] | None = None
+    max_text_tokens: PositiveInt | None = None
 
 
 def _has_one_score(config: Mapping[str, Any], files: Collection[str]) -> bool:
@@ -52,8 +55,8 @@ class TextRankingPipeline(HeadedPipeline):
     model_protocol = SequenceClassifier
     batch_size = 8
 
-    def set_up(self) -> None:
-        super().set_up()
+    def take_model(self) -> None:
+        super().take_model()
         folder, config = Path(self.model.model_dir), self.model.checkpoint_config
         if len(self.labels) != 1:
             raise ModelError(f"{folder} has {len(self.labels)} labels, and a ranker has one. Use text-classification.")
@@ -78,7 +81,11 @@ class TextRankingPipeline(HeadedPipeline):
             texts = [texts]
         first = self.tokenizer.split(as_text(query, "source_sentence"))
         seconds = (self.tokenizer.split(as_text(text, "each of sentences_to_compare")) for text in texts)
-        return Reading([self._fit.encoding(first, second, options=options) for second in seconds])
+        encodings = []
+        for second in seconds:
+            encoding = self._fit.encoding(first, kept := second[: options.max_text_tokens], options=options)
+            encodings.append(replace(encoding, truncated=True) if len(kept) < len(second) else encoding)
+        return Reading(encodings)
 
     def postprocess(self, outputs: Reading, options: TextRankingOptions) -> Ranked:
         scores = scores_of(np.ravel(outputs.logits), options.function_to_apply or self._function)
@@ -90,5 +97,5 @@ class TextRankingPipeline(HeadedPipeline):
         with reference.running():
             model = library.CrossEncoder(reference.folder, device="cpu", model_kwargs={"dtype": "float32"})
             theirs = model.predict([(query, text) for text in texts], show_progress_bar=False)
-        usual = {"function_to_apply": None, "max_input_tokens": None, "truncation": True, "on_error": "raise"}
+        usual = {**TextRankingOptions().model_dump(), "on_error": "raise"}
         yield reference.compare("ranking scores", lambda: [np.array(self((query, texts), **usual)["scores"])], [theirs])

@@ -12,7 +12,7 @@ from modelyard.config import Options
 from modelyard.graphs.graph import Array
 from modelyard.models import TokenClassifier
 from modelyard.pipelines.checks import Check
-from modelyard.pipelines.headed import HeadedPipeline, Reading
+from modelyard.pipelines.headed import HeadedPipeline, Reading, trimmed
 from modelyard.pipelines.reference import Reference
 from modelyard.pipelines.scoring import check_labels, scores_of
 from modelyard.preprocessors import Encoding
@@ -79,7 +79,8 @@ class TokenClassificationPipeline(HeadedPipeline):
             entities = tagged if strategy == "none" else _grouped(tagged)
             found += [entity for entity in entities if entity.label not in options.ignore_labels]
         kept = _without_overlaps(found) if len(outputs.encodings) > 1 else found
-        output = [Entity(type=label, start=a, end=b, span=text[a:b], prob=score) for label, a, b, score in kept]
+        spans = [(each, *trimmed(text, each.start, each.end)) for each in kept]
+        output = [Entity(type=each.label, start=a, end=b, span=text[a:b], prob=each.score) for each, a, b in spans]
         return {"output": output, "truncated": False}
 
     def reference_checks(self, reference: Reference) -> Iterator[Check]:
@@ -92,7 +93,10 @@ class TokenClassificationPipeline(HeadedPipeline):
         yield Check.equal(
             "token offsets",
             lambda: [[(token["start"], token["end"]) for token in result["output"]] for result in ours()],
-            [[(token["start"], token["end"]) for token in result] for result in theirs],
+            [
+                [trimmed(text, each["start"], each["end"]) for each in found]
+                for text, found in zip(texts, theirs, strict=True)
+            ],
         )
         yield reference.compare(
             "token scores",

@@ -45,6 +45,8 @@ class TranslationPipeline(SubTaskPipeline):
     Options = TranslationOptions
 
     def preprocess(self, inputs: Any, options: Text2TextOptions) -> Prompt:
+        if isinstance(inputs, str) and not inputs.strip():  # a model would invent a sentence
+            raise InputError("The text is empty.")
         if _SEPARATOR in str(inputs):
             raise InputError(f"{_SEPARATOR} does not separate texts here. Pass a list: text.split({_SEPARATOR!r}).")
         return super().preprocess(inputs, options)

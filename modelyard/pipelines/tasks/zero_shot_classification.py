@@ -53,8 +53,8 @@ class ZeroShotPipeline(HeadedPipeline):
     batch_size = 8
     cuts = True
 
-    def set_up(self) -> None:
-        super().set_up()
+    def take_model(self) -> None:
+        super().take_model()
         entailing = [place for place, label in enumerate(self.labels) if label.lower().startswith("entail")]
         if len(self.labels) < 2:
             raise ModelError(f"{self.model.model_dir} has one label, so it cannot judge a hypothesis.")

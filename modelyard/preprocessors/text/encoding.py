@@ -87,7 +87,7 @@ class Template:
         if not 0 <= overlap < room - room // 8:  # the work would grow many times faster than the text
             raise InputError(
                 f"Each window of {max_tokens:,} tokens has room for {max(room, 0):,} of the long text, which is too "
-                f"few for an overlap of {overlap:,}. Lower the overlap{', or shorten the first text' * bool(fixed)}."
+                f"few for an overlap of {overlap:,}. Lower the stride{', or shorten the question' * bool(fixed)}."
             )
         starts = range(0, len(long) - overlap, room - overlap)
         return [self.fill([*fixed, long[start : start + room]]) for start in starts]

@@ -56,7 +56,7 @@ class ExportOptions(Record):
 class GraphModel(Checkpoint):
     """Builds its graphs on first use, keeps them in the graph cache, and opens exported ones as they are."""
 
-    backend = "graphs"
+    backend_kind = "graphs"
     precision: Precision
 
     Settings: ClassVar[type[Settings]] = Settings

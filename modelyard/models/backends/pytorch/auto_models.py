@@ -90,7 +90,7 @@ class TransformersEncoder(TextEncoder, TransformersModel):
         if self.module.main_input_name != "input_ids":
             raise ModelError(f"{self.model_dir} holds a {type(self.module).__name__}, which does not read text.")
         self._limits = self.positions("encoder"), len(self.module.get_input_embeddings().weight)
-        if self.module.config.is_encoder_decoder and not self.head:
+        if self.module.config.is_encoder_decoder and not self.head_suffix:
             self._module = self.module.get_encoder()
         self._process = Owner()
 
@@ -150,7 +150,7 @@ class _Headed(TransformersEncoder):
 
     @classmethod
     def auto_class(cls, config: Mapping[str, Any]) -> str | None:
-        return f"AutoModel{cls.head}" if known_as(config, f"MODEL_FOR_{cls.mapping}_MAPPING") else None
+        return f"AutoModel{cls.head_suffix}" if known_as(config, f"MODEL_FOR_{cls.mapping}_MAPPING") else None
 
     def needs(self, tensor: str) -> bool:
         return True
@@ -164,7 +164,7 @@ class _Headed(TransformersEncoder):
 @MODELS.register_module(Tasks.text_ranking, module_name=TORCH_TYPE)
 @MODELS.register_module(Tasks.zero_shot_classification, module_name=TORCH_TYPE)
 class TransformersSequenceClassifier(SequenceClassifier, _Headed):
-    kind, mapping = SequenceClassifier.description, "SEQUENCE_CLASSIFICATION"
+    kind, mapping = SequenceClassifier.described_as, "SEQUENCE_CLASSIFICATION"
 
     def run_batch(self, rows: Sequence[Row]) -> list[dict[str, Array]]:
         """A decoder finds its last token by the padding token. Without one, it takes a single row."""
@@ -175,17 +175,17 @@ class TransformersSequenceClassifier(SequenceClassifier, _Headed):
 
 @MODELS.register_module(Tasks.token_classification, module_name=TORCH_TYPE)
 class TransformersTokenClassifier(TokenClassifier, _Headed):
-    kind, mapping = TokenClassifier.description, "TOKEN_CLASSIFICATION"
+    kind, mapping = TokenClassifier.described_as, "TOKEN_CLASSIFICATION"
 
 
 @MODELS.register_module(Tasks.fill_mask, module_name=TORCH_TYPE)
 class TransformersMaskFiller(MaskFiller, _Headed):
-    kind, mapping = MaskFiller.description, "MASKED_LM"
+    kind, mapping = MaskFiller.described_as, "MASKED_LM"
 
 
 @MODELS.register_module(Tasks.question_answering, module_name=TORCH_TYPE)
 class TransformersSpanFinder(SpanFinder, _Headed):
-    kind, mapping = SpanFinder.description, "QUESTION_ANSWERING"
+    kind, mapping = SpanFinder.described_as, "QUESTION_ANSWERING"
 
     @staticmethod
     def read(outputs: Any) -> Any:
@@ -194,4 +194,4 @@ class TransformersSpanFinder(SpanFinder, _Headed):
 
 def torch_twin(model: TextEncoder) -> type[TransformersEncoder]:
     """The class of this backend that has the same head."""
-    return next((cls for cls in _Headed.__subclasses__() if cls.head == model.head), TransformersEncoder)
+    return next((cls for cls in _Headed.__subclasses__() if cls.head_suffix == model.head_suffix), TransformersEncoder)

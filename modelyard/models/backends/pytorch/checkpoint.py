@@ -21,7 +21,7 @@ UNSTATED_POSITIONS = 4096  # for architectures whose positions have no end
 class TransformersModel(Checkpoint):
     """It is chosen when the user asks for `backend="torch"`, and for an architecture that has no class of its own."""
 
-    backend = "torch"
+    backend_kind = "torch"
     kind: ClassVar[str]  # for messages
     encoder_decoder: ClassVar[bool | None]  # whether its checkpoints are; None for either
 

@@ -25,7 +25,7 @@ _HONOURED: dict[str, tuple[str, ...]] = {"precision": ("fp32", "fp16"), "backend
 class SplitModel(Generator):
     """A subclass names its `architecture`, and is registered under that one's name with `-split` added."""
 
-    backend = "ranks"
+    backend_kind = "ranks"
     architecture: ClassVar[type[GraphModel]]
 
     @known_keys

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from modelyard.errors import ModelError, warn
-from modelyard.models.architectures.whisper import Whisper
+from modelyard.models.protocols import SpeechGenerator
 from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.batching import progress
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
@@ -37,10 +37,10 @@ WINDOWS_AT_ONCE = 8
 class SpeechRecognitionPipeline(Pipeline):
     Options = SpeechOptions
     default_preprocessor = AudioPreprocessor
-    model_protocol = Whisper
-    concurrency = WINDOWS_AT_ONCE
+    model_protocol = SpeechGenerator
+    requests_at_once = WINDOWS_AT_ONCE
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         self.audio = cast(AudioPreprocessor, steps_of(self.preprocessor)[-1])
         self.tokenizer = self.audio.tokenizer
         self.controls = Controls(self.tokenizer, self.model.generation_config, self.model.vocabulary_size)

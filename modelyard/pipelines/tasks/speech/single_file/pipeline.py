@@ -30,7 +30,7 @@ _TIME = re.compile(r"<\|(\d+\.\d\d)\|>")
 
 @MODELS.register_module(Tasks.auto_speech_recognition, module_name=ONNX_TYPE)
 class SpeechFile(OnnxModel):
-    description = "a model that `modelyard export --single-file` wrote"
+    described_as = "a model that `modelyard export --single-file` wrote"
 
     @known_keys
     def __init__(self, model_dir: str | os.PathLike[str], *, device: str | None = None, **options: Any) -> None:
@@ -46,7 +46,7 @@ class SpeechFilePipeline(Pipeline):
     Options = SpeechOptions
     model_protocol = SpeechFile
 
-    def set_up(self) -> None:
+    def take_model(self) -> None:
         self.manifest = Manifest.read(self.model.metadata, self.model.path.name)
         self._plan({})
 
