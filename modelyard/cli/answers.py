@@ -44,7 +44,10 @@ def converse(pipe: "Pipeline", rows: Iterable[Row], *, chat: bool, as_json: bool
             note(f"Error: {error}")
         else:
             if chat:
-                conversation = [*messages, {"role": "assistant", "content": result.get(OutputKeys.TEXT, "")}]
+                conversation = [
+                    *messages,
+                    {"role": "assistant", "content": result.get("answer", result.get(OutputKeys.TEXT, ""))},
+                ]
         note(PROMPT, end="")
     note("")
 

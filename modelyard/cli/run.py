@@ -1,5 +1,6 @@
 """`modelyard run`."""
 
+import json
 import sys
 from itertools import zip_longest
 from pathlib import Path
@@ -12,6 +13,7 @@ from modelyard.cli.arguments import ModelName, Settings, Target, open_pipeline, 
 from modelyard.cli.console import Status
 from modelyard.cli.formats import Format
 from modelyard.cli.sources import Source, find_sources, format_named_by
+from modelyard.files import read_settings
 from modelyard.registry.tasks import task_named
 from modelyard.tasks import OutputKeys
 
@@ -38,6 +40,12 @@ def run(
     model: ModelName = None,
     settings: Settings = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each input as a user's message.")] = False,
+    system: Annotated[
+        str | None, typer.Option("--system", metavar="TEXT", help="A system message. It implies --chat.")
+    ] = None,
+    schema: Annotated[
+        Path | None, typer.Option("--schema", metavar="FILE", help="A JSON Schema that every answer obeys.")
+    ] = None,
     form: Annotated[Format | None, typer.Option("--format", "-f", help="How to write each result.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json: a line for each result.")] = False,
     source: Annotated[
@@ -70,7 +78,9 @@ def run(
     resources = {"actors": actors, "num_cpus": num_cpus, "num_gpus": num_gpus}
     _refuse(as_json and form not in (None, Format.JSON), f"choose --json or --format {form}, not both.")
     _refuse(ray is None and set(resources.values()) != {None}, "--actors, --num-cpus and --num-gpus need --ray.")
-    form = Format.JSON if as_json else form
+    form, chat = Format.JSON if as_json else form, chat or system is not None
+    given = {"system": system, "schema": schema and read_settings(schema)}
+    settings = [*(settings or ()), *(f"{key}={json.dumps(value)}" for key, value in given.items() if value is not None)]
 
     if source is None:
         _refuse(column is not None or ray is not None, "--column and --ray need --input FILE.")

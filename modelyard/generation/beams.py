@@ -13,6 +13,7 @@ class BeamSearch(Search):
         self._totals = np.zeros(1, np.float32)
 
     def advance(self, logits: Logits) -> list[int]:
+        self._note(logits)
         scores = log_softmax(logits)
         for tokens, row in zip(self.live, scores, strict=True):
             self._apply_rules(tokens, row)
@@ -22,7 +23,7 @@ class BeamSearch(Search):
         live: list[list[int]] = []
         parents, totals = [], []
         for place, (parent, token) in enumerate(self._best(scores)):
-            tokens, total = [*self.live[parent], token], scores[parent, token]
+            tokens, total = self._extended(parent, token), scores[parent, token]
             if ending := self._ending(tokens, self._rank(total, len(tokens))):
                 if place < self.width:  # further down, candidates are only spares that keep the beam full
                     self._finish(ending)

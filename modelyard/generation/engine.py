@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Callable
 
-from modelyard.errors import ModelError, PipelineError
+import numpy as np
+
+from modelyard.errors import InputError, ModelError, PipelineError
 from modelyard.generation.decoder import Decoder, Logits, Room
 from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
@@ -136,13 +138,19 @@ class Engine:
             slots = self._decoder.open([request.context for request in admitted])
             for request, slot in zip(admitted, slots, strict=True):
                 request.slots = [slot]
-                request.fed = self._prefixes.recall(slot, request.tokens) if self._prefixes else 0
+                request.fed = (
+                    self._prefixes.recall(slot, request.tokens) if self._prefixes and not request.scores_prompt else 0
+                )
         if not self._scheduler.running:
             return
 
         plan = self._scheduler.plan()
         logits = self._decoder.step([feed for share in plan for feed in share.feeds()])
         for request, count, draft, drafter in plan:
+            if request.scores_prompt:
+                within = count - (count == request.pending)
+                request.score_prompt(logits[:within])
+                logits = logits[within:]
             self._count_fed(request, count)
             if not request.pending and request.unforked:
                 request.slots += [self._decoder.fork(request.slots[0]) for _ in request.search.live[1:]]
@@ -151,7 +159,17 @@ class Engine:
                 self._advance(request, logits[:rows])
                 if draft:
                     drafter.record(self._confirm(request, draft, logits[rows:]), len(draft))
+                self._write_forced(request, logits.shape[1])
                 logits = logits[rows + len(draft) :]
+
+    def _write_forced(self, request: Request, vocabulary_size: int) -> None:
+        """Tokens that a grammar leaves no choice about are written now. The next step feeds them all together."""
+        try:
+            while not request.done and request.search.is_forced:
+                self._advance(request, np.zeros((1, vocabulary_size), np.float32))
+        except InputError as error:
+            request.error = error
+            self._retire(request)
 
     def _count_fed(self, request: Request, count: int) -> None:
         request.fed += count

@@ -10,6 +10,7 @@ from modelyard.errors import InputError, ModelError, warn
 
 DEFAULT_NEW_TOKENS = 256
 MAX_SEQUENCES = 64  # that the engine runs at once, and so also the most beams
+MAX_LOGPROBS = 20  # alternatives for each token
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -36,7 +37,17 @@ _UNSUPPORTED: dict[str, Any] = {
     "watermarking_config": None,
 }
 
-_NOT_FROM_CHECKPOINTS = ("seed", "stop")  # not transformers' names: a `seed` there is left over from training
+# These are not transformers' names. A `seed` in a checkpoint is left over from training.
+_NOT_FROM_CHECKPOINTS = (
+    "seed",
+    "stop",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "logprobs",
+    "prompt_logprobs",
+    "logprob_token_ids",
+)
 _OLD_DEFAULTS = {"max_length": 20, "num_return_sequences": 1}  # old checkpoints list these without meaning them
 
 TokenIds = tuple[NonNegativeInt, ...]
@@ -72,6 +83,13 @@ class GenerationOptions(Options):
 
     prompt_lookup_num_tokens: NonNegativeInt = 15
     renormalize_logits: bool = False
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprob_token_ids: TokenIds = Field((), max_length=256)
 
     @model_validator(mode="before")
     @classmethod

@@ -4,11 +4,12 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from modelyard.generation.beams import BeamSearch
-from modelyard.generation.decoder import Claim, Slot
+from modelyard.generation.decoder import Claim, Logits, Slot
 from modelyard.generation.drafts import Drafter
+from modelyard.generation.logprobs import Scored
 from modelyard.generation.options import GenerationOptions
 from modelyard.generation.sampling import Sampling
-from modelyard.generation.search import Hypothesis, Search, StopCheck
+from modelyard.generation.search import Hypothesis, Search, StopCheck, log_softmax
 
 
 class Request:
@@ -31,6 +32,7 @@ class Request:
 
         self.slots: list[Slot] = []  # one for each live sequence, while it runs
         self.fed = 0  # how many tokens of each the model has seen
+        self.prompt_scored: list[Scored] = []  # from its second token on, with `prompt_logprobs`
         self.drafter = Drafter()
         self.cancelled = False
         self.error: Exception | None = None
@@ -42,6 +44,19 @@ class Request:
     def unforked(self) -> bool:
         """Whether several sequences were set back. Their prompt is then read once, and they part after it."""
         return len(self.search.live) > max(1, len(self.slots))
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it still needs the logits after tokens within its prompt."""
+        return self.search.options.prompt_logprobs is not None and len(self.prompt_scored) < len(self.prompt) - 1
+
+    def score_prompt(self, logits: Logits) -> None:
+        """`logits` follow the tokens from `fed` on."""
+        options, scored = self.search.options, []
+        for token, row in zip(self.prompt[self.fed + 1 : self.fed + 1 + len(logits)], log_softmax(logits), strict=True):
+            top = alternatives(row, options.prompt_logprobs or 0, options.logprob_token_ids)
+            scored.append(Scored(token, float(row[token]), top))
+        self.prompt_scored[self.fed :] = scored
 
     @property
     def tokens(self) -> Sequence[int]:

@@ -1,10 +1,11 @@
 """Rules that change a sequence's scores before its next token is chosen."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
+from modelyard.errors import ConfigError
 from modelyard.generation.decoder import Logits
 from modelyard.generation.options import GenerationOptions
 
@@ -16,6 +17,18 @@ def penalise_repeats(penalty: float, tokens: Sequence[int], scores: Logits) -> N
     ids = np.asarray(tokens)
     seen = scores[ids]
     scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+
+
+def penalise_generated(frequency: float, presence: float, start: int, tokens: Sequence[int], scores: Logits) -> None:
+    """As OpenAI's penalties do: the prompt does not count."""
+    ids, counts = np.unique(np.asarray(tokens[start:], np.intp), return_counts=True)
+    scores[ids] -= counts * frequency + presence
+
+
+def add_bias(biases: Mapping[int, float], tokens: Sequence[int], scores: Logits) -> None:
+    if max(biases) >= len(scores):
+        raise ConfigError(f"logit_bias names the token {max(biases):,}, and the model has {len(scores):,}.")
+    scores[list(biases)] += list(biases.values())
 
 
 def forbid_repeated_ngrams(size: int, tokens: Sequence[int], scores: Logits) -> None:
@@ -62,8 +75,11 @@ def rules_for(options: GenerationOptions, prompt_length: int, max_length: int) -
     bad_words = [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in options.eos_token_id]
     forced_first = () if options.forced_bos_token_id is None else (options.forced_bos_token_id,)
     first_free = prompt_length + (prompt_length == 1 and bool(forced_first))
+    penalties = options.frequency_penalty, options.presence_penalty
     candidates: list[tuple[object, Rule]] = [
         (options.repetition_penalty != 1, partial(penalise_repeats, options.repetition_penalty)),
+        (any(penalties), partial(penalise_generated, *penalties, prompt_length)),
+        (options.logit_bias, partial(add_bias, options.logit_bias)),
         (options.no_repeat_ngram_size, partial(forbid_repeated_ngrams, options.no_repeat_ngram_size)),
         (bad_words, partial(forbid_words, bad_words)),
         (least > 0, partial(forbid, options.eos_token_id, range(prompt_length + least))),

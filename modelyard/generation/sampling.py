@@ -25,7 +25,13 @@ class Sampling(Search):
     def widest(self) -> int:
         return self.width if len(self.live[0]) == self.prompt_length else len(self.live)
 
+    @property
+    def is_forced(self) -> bool:
+        needs_scores = self._scored or self.options.logprobs is not None
+        return bool(self.grammar and self.width == 1 and not needs_scores and self.grammar.forces(self.live[0]))
+
     def advance(self, logits: Logits) -> list[int]:
+        self._note(logits)
         first_step = len(self.live[0]) == self.prompt_length
         copies = self.width if first_step else 1
         live, totals, parents = [], [], []
@@ -38,7 +44,7 @@ class Sampling(Search):
                 if self._chances:
                     self._chances.popleft()
                 total = self._totals[parent] + (float(log_softmax(scores)[token]) if self._scored else 0)
-                tokens = [*before, token]
+                tokens = self._extended(parent, token)
                 if ending := self._ending(tokens, self._rank(total, len(tokens))):
                     self._finish(ending)
                 else:

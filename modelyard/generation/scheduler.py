@@ -14,6 +14,7 @@ from modelyard.generation.request import Request
 
 STEP_TOKENS_BESIDE_STREAMS = 128  # so that a long prompt does not hold up the sequences that are under way
 STEP_PLACES = 2048  # rows times the longest chunk: what a portable graph's padded attention takes
+SCORED_TOKENS = 64  # of a prompt in one step, if each needs logits for the whole vocabulary
 HEADROOM = 16  # tokens that all must be able to grow by when one more starts, or it would soon be set back
 
 # A step of a few tokens spends its time on reading the weights, so drafts ride almost free. A fuller one has no room.
@@ -32,7 +33,7 @@ class Share(NamedTuple):
 
     def feeds(self) -> list[Feed]:
         request, count, draft, _ = self
-        wanted = (count == request.pending and not request.unforked) + len(draft)
+        wanted = (count if request.scores_prompt else count == request.pending and not request.unforked) + len(draft)
         return [
             Feed(slot, tokens[request.fed : request.fed + count] + draft, wanted)
             for slot, tokens in zip(request.slots, request.search.live, strict=not request.unforked)
@@ -78,7 +79,8 @@ class Scheduler:
         streaming = any(request.fed >= len(request.prompt) for request in self.running)
         budget, used, counts = STEP_TOKENS_BESIDE_STREAMS if streaming else STEP_TOKENS, 0, []
         for request in self.running:
-            counts.append(max(1, min(request.pending, longest, budget - used)))
+            most = min(longest, SCORED_TOKENS) if request.scores_prompt else longest
+            counts.append(max(1, min(request.pending, most, budget - used)))
             used += counts[-1] * len(request.slots)
 
         spare = DRAFT_TOKENS - used if used < FULL_BATCH and self._fit(self.running, DRAFT_TOKENS) else 0

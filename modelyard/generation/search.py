@@ -9,6 +9,8 @@ import numpy as np
 
 from modelyard.errors import ConfigError, ModelError
 from modelyard.generation.decoder import Logits
+from modelyard.generation.grammar import GrammarRule
+from modelyard.generation.logprobs import Scored, Tokens, alternatives, scored_of
 from modelyard.generation.options import GenerationOptions
 from modelyard.generation.rules import rules_for
 
@@ -39,6 +41,18 @@ class Search(ABC):
         self.rules = rules_for(self.options, self.prompt_length, self.max_length)
         self.live = [list(self.prompt)]
         self.finished: list[Hypothesis] = []  # best first
+        self.grammar: GrammarRule | None = None
+        self._logprobs: list[tuple[Logits, dict[int, float]]] = []  # of this step, for each live sequence
+
+    def constrain(self, grammar: GrammarRule) -> None:
+        """It comes first, so that the rules after it see only what is allowed."""
+        self.grammar, grammar.width = grammar, self.width
+        self.rules.insert(0, grammar)
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether its next token is known without the model, whose scores then change nothing."""
+        return False
 
     @property
     def widest(self) -> int:
@@ -53,6 +67,19 @@ class Search(ABC):
         """What it would choose after `tokens`, which continue its single sequence. Asking changes no later choice."""
         return None
 
+    def _note(self, logits: Logits) -> None:
+        """Call it before the rules change the scores."""
+        if (count := self.options.logprobs) is not None:
+            also = self.options.logprob_token_ids
+            self._logprobs = [(row, alternatives(row, count, also)) for row in log_softmax(logits)]
+
+    def _extended(self, parent: int, token: int) -> list[int]:
+        before = self.live[parent]
+        if not self._logprobs:
+            return [*before, token]
+        row, top = self._logprobs[parent]
+        return Tokens([*before, token], (*scored_of(before), Scored(token, float(row[token]), top)))
+
     def _apply_rules(self, tokens: Sequence[int], scores: Logits) -> None:
         for rule in self.rules:
             rule(tokens, scores)
@@ -60,11 +87,11 @@ class Search(ABC):
     def _ending(self, tokens: list[int], score: float) -> Hypothesis | None:
         """The finished hypothesis, if the last token ends the sequence."""
         if tokens[-1] in self.options.eos_token_id:
-            return Hypothesis(tokens[self.prompt_length : -1], "stop", score)
+            return Hypothesis(Tokens(tokens[self.prompt_length : -1], scored_of(tokens)[:-1]), "stop", score)
         if self.stops is not None and self.stops(tokens):
-            return Hypothesis(tokens[self.prompt_length :], "stop", score)
+            return Hypothesis(Tokens(tokens[self.prompt_length :], scored_of(tokens)), "stop", score)
         if len(tokens) >= self.max_length:
-            return Hypothesis(tokens[self.prompt_length :], "length", score)
+            return Hypothesis(Tokens(tokens[self.prompt_length :], scored_of(tokens)), "length", score)
         return None
 
     def _rank(self, total_log_probability: float, length: int) -> float:

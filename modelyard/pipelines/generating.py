@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, NotRequired, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 from modelyard.config import field_names
-from modelyard.errors import ConfigError
-from modelyard.generation import FinishReason, GenerationOptions, Hypothesis, Request
+from modelyard.errors import ConfigError, InputError
+from modelyard.generation import GenerationOptions, Hypothesis, Request
+from modelyard.generation.grammar import GrammarRule
+from modelyard.generation.logprobs import Scored, scored_of
 from modelyard.models import Generator, Model
 from modelyard.pipelines.base import Pipeline
 from modelyard.pipelines.batching import Job
 from modelyard.pipelines.checks import Check
+from modelyard.pipelines.constraints import FORMS, ConstrainedOptions, answer_grammar, parse
 from modelyard.pipelines.lengths import check_vocabulary
 from modelyard.pipelines.reference import Reference
+from modelyard.pipelines.replies import Reply
 from modelyard.preprocessors import TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.text.detokenizer import Detokenizer, stop_check
+from modelyard.preprocessors.text.grammars import GrammarCompiler, Lark
 from modelyard.tasks import OutputKeys
 
 GENERATED_KEYS = (OutputKeys.TEXT, OutputKeys.TOKEN_IDS, OutputKeys.FINISH_REASON, OutputKeys.USAGE)
@@ -28,6 +33,10 @@ _GREEDY = {
     "stop": (),
     "on_error": "raise",
 }
+_PLAIN = {
+    "truncation": True,
+    **dict.fromkeys((*FORMS, "tools", "frequency_penalty", "presence_penalty", "logit_bias", "prompt_logprobs")),
+}
 
 
 class Usage(TypedDict):
@@ -36,33 +45,18 @@ class Usage(TypedDict):
     total_tokens: int
 
 
-class Alternative(TypedDict):
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    score: float
-
-
-class Generated(TypedDict):
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    usage: Usage
-    truncated: bool
-    sequences: NotRequired[list[Alternative]]
-
-
 class Prompt(NamedTuple):
     tokens: list[int]  # what the decoder starts from
     truncated: bool
     echo: str = ""  # text to put before the continuation
     source: list[int] | None = None  # what the encoder reads, where there is one
+    reply: Reply | None = None  # what a chat model's text may hold beside its answer
 
 
 class GeneratingPipeline(Pipeline):
     """A subclass's `preprocess` returns a `Prompt`."""
 
-    Options: ClassVar[type] = GenerationOptions
+    Options: ClassVar[type] = ConstrainedOptions
     default_preprocessor = TextPreprocessor
     model_protocol: ClassVar[type[Model]] = Generator
     checks_lists_first = True
@@ -75,7 +69,7 @@ class GeneratingPipeline(Pipeline):
     def forward(self, inputs: Prompt, options: GenerationOptions, defer: bool = False) -> Any:
         """The result. With `defer`, the job that makes it, so that it can run beside others."""
 
-        async def generate(prompt: Prompt) -> Generated:
+        async def generate(prompt: Prompt) -> dict[str, Any]:
             await (request := self._request(prompt, options))
             return self._collect(prompt, request)
 
@@ -89,18 +83,25 @@ class GeneratingPipeline(Pipeline):
 
     def _stream(self, prompt: Prompt, options: GenerationOptions) -> Iterator[Mapping[str, Any]]:
         self.model.engine.submit(request := self._request(prompt, options))
-        detokenizer = self._detokenizer(request)
-        text, unsent, seen = "", prompt.echo, 0
+        detokenizer = self._detokenizer(prompt, request)
+        text, unsent, seen, told = "", prompt.echo, 0, 0
         try:
             while True:
                 self.model.engine.wait(lambda: request.done or request.tokens_after(seen))  # noqa: B023
                 if request.done:
                     break
-                tokens = request.tokens_after(seen)
+                tokens, scored = request.tokens_after(seen), scored_of(next(iter(request.search.live), ()))
                 seen += len(tokens)
                 if delta := unsent + detokenizer.push(tokens):
-                    text, unsent = text + delta, ""
-                    yield {"delta": delta, "text": text}
+                    chunk: dict[str, Any] = {"delta": delta, "text": text + delta}
+                    if prompt.reply:
+                        chunk |= prompt.reply.parts(chunk["text"][len(prompt.echo) :], whole=False)
+                    if options.logprobs is not None:
+                        chunk["logprobs"] = list(map(self._logprob, scored[told:seen]))
+                    if options.prompt_logprobs is not None and not text:
+                        chunk["prompt_logprobs"] = self._prompt_logprobs(request)
+                    text, unsent, told = text + delta, "", seen
+                    yield chunk
         finally:
             self.model.engine.cancel(request)
         result = self._collect(prompt, request)
@@ -110,7 +111,8 @@ class GeneratingPipeline(Pipeline):
         """Rounded weights soon choose other tokens, so only fp32 is held to transformers' greedy answers."""
         if self.model.precision != "fp32" or len(steps_of(self.preprocessor)) > 1:
             return
-        given = {**_GREEDY, **({"truncation": True} if "truncation" in field_names(self.Options) else {})}
+        known = field_names(self.Options)
+        given = {**_GREEDY, **{key: value for key, value in _PLAIN.items() if key in known}}
         call, ours, theirs = self._plan(given), [], []
         for text in reference.texts:
             prompt = self.preprocess(text, **call.preprocess)
@@ -130,28 +132,73 @@ class GeneratingPipeline(Pipeline):
     def _request(self, prompt: Prompt, options: GenerationOptions) -> Request:
         if ends := tuple(id for spelling, id in self.tokenizer.special_ids.items() if spelling in options.stop):
             options = options.model_copy(update={"eos_token_id": options.eos_token_id + ends})  # they leave no text
+        if options.prompt_logprobs is not None and (prompt.source or len(prompt.tokens) >= self.model.max_positions):
+            raise InputError("prompt_logprobs needs a decoder-only model, and room for one token after the prompt.")
+        if matcher := self._matcher(prompt, options):  # an end that the length forces would pass for the grammar's
+            ends = options.eos_token_id or tuple(filter(None, [self.tokenizer.id_of("eos_token")]))
+            options = options.model_copy(update={"eos_token_id": ends, "forced_eos_token_id": ()})
         stops = stop_check(self.tokenizer.decode, prompt.tokens, options.stop) if options.stop else None
-        return Request(prompt.tokens, options, self.model.max_positions, stops=stops, context=prompt.source)
+        request = Request(prompt.tokens, options, self.model.max_positions, stops=stops, context=prompt.source)
+        if matcher:
+            start = len(prompt.tokens) + (options.forced_bos_token_id is not None and len(prompt.tokens) == 1)
+            request.search.constrain(GrammarRule(matcher, self._grammars.vocabulary.eos_token, ends, start))
+        return request
 
-    def _detokenizer(self, request: Request) -> Detokenizer:
-        return Detokenizer(self.tokenizer.decode, request.prompt, request.search.options.stop)
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self.model.vocabulary_size)
 
-    def _collect(self, prompt: Prompt, request: Request) -> Generated:
+    def _matcher(self, prompt: Prompt, options: GenerationOptions) -> Any:
+        form = options.form if isinstance(options, ConstrainedOptions) else None
+        if form is None and not (prompt.reply and prompt.reply.offer):
+            return None
+        lark = Lark(self._grammars)
+        start = answer_grammar(lark, options) if isinstance(options, ConstrainedOptions) else None
+        start = prompt.reply.grammar(lark, start) if prompt.reply else start
+        space = '" " ' * (prompt.source is not None and self._grammars.starts_with_space)
+        return self._grammars.matcher(lark.finish(f"{space}{start}"), form or "tools")
+
+    def _detokenizer(self, prompt: Prompt, request: Request) -> Detokenizer:
+        markers = prompt.reply.markers if prompt.reply else ""
+        keep = {id for spelling, id in self.tokenizer.special_ids.items() if spelling in markers} if markers else ()
+        decode = functools.partial(self.tokenizer.decode, keep=keep) if keep else self.tokenizer.decode
+        return Detokenizer(decode, request.prompt, request.search.options.stop)
+
+    def _collect(self, prompt: Prompt, request: Request) -> dict[str, Any]:
+        options = request.search.options
         sequences = [self._alternative(prompt, request, hypothesis) for hypothesis in request.result()]
         read, written = len(prompt.source or prompt.tokens), sum(len(each["token_ids"]) for each in sequences)
-        result: Generated = {
-            "text": sequences[0]["text"],
-            "token_ids": sequences[0]["token_ids"],
-            "finish_reason": sequences[0]["finish_reason"],
-            "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+        result = {
+            **{key: value for key, value in sequences[0].items() if key != "score"},
+            "usage": Usage(prompt_tokens=read, completion_tokens=written, total_tokens=read + written),
             "truncated": prompt.truncated,
         }
-        if "num_return_sequences" in request.search.options.model_fields_set:
+        if options.prompt_logprobs is not None:
+            result["prompt_logprobs"] = self._prompt_logprobs(request)
+        if "num_return_sequences" in options.model_fields_set:
             result["sequences"] = sequences
         return result
 
-    def _alternative(self, prompt: Prompt, request: Request, hypothesis: Hypothesis) -> Alternative:
-        tokens, reason, score = hypothesis
-        detokenizer = self._detokenizer(request)
-        text = prompt.echo + detokenizer.push(tokens) + detokenizer.finish(cut=reason == "length")
-        return {"text": text, "token_ids": tokens, "finish_reason": reason, "score": score}
+    def _alternative(self, prompt: Prompt, request: Request, hypothesis: Hypothesis) -> dict[str, Any]:
+        (tokens, reason, score), options = hypothesis, request.search.options
+        detokenizer = self._detokenizer(prompt, request)
+        text = detokenizer.push(tokens) + detokenizer.finish(cut=reason == "length")
+        found = {"text": prompt.echo + text, "token_ids": list(tokens), "finish_reason": reason, "score": score}
+        parts = prompt.reply.parts(text, whole=True) if prompt.reply else {}
+        if isinstance(options, ConstrainedOptions) and options.schema is not None:
+            answered = reason == "stop" and not parts.get("tool_calls")
+            found["parsed"] = parse(options.schema, parts.get("answer", text)) if answered else None
+        if options.logprobs is not None:
+            found["logprobs"] = list(map(self._logprob, scored_of(tokens)))
+        return found | parts
+
+    def _prompt_logprobs(self, request: Request) -> list[dict[str, Any]]:
+        """Nothing predicts the first token."""
+        first = {"token": self.tokenizer.spell(request.prompt[0]), "token_id": request.prompt[0], "logprob": None}
+        return [{**first, "top": []}, *map(self._logprob, request.prompt_scored)]
+
+    def _logprob(self, scored: Scored) -> dict[str, Any]:
+        def entry(id: int, logprob: float) -> dict[str, Any]:
+            return {"token": self.tokenizer.spell_after_text(id), "token_id": id, "logprob": logprob}
+
+        return {**entry(scored.token, scored.logprob), "top": [entry(*each) for each in scored.top.items()]}

@@ -124,6 +124,7 @@ _BUILTINS = (
 PIPELINES = Registry("pipelines", builtins=_BUILTINS)
 MODELS = Registry("models", builtins=_BUILTINS)
 PREPROCESSORS = Registry("preprocessors", builtins=_BUILTINS)
+TOOL_FORMATS = Registry("tool formats", builtins=_BUILTINS)
 
 
 def build_from_cfg(

@@ -99,3 +99,16 @@ def test_a_full_stdout_is_one_message(spawn: Spawn, words: Path) -> None:
         process = spawn("run", words, "a", "b", stdout=full)
     assert process.stderr.read() == b"Error: Cannot write to stdout: No space left on device.\n"
     assert process.wait() == 1
+
+
+def test_a_schema_turns_a_file_of_texts_into_records(cli, tiny_llama):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    Path("schema.json").write_text(json.dumps(schema), "utf-8-sig")
+    Path("in.txt").write_text("one\ntwo\n")
+    command = ["run", "text-generation", "-m", tiny_llama, "--schema", "schema.json", "-i", "in.txt", "-o", "out.jsonl"]
+    assert cli(*command, "--system", "1").status == 0
+    results = [json.loads(line)["result"] for line in Path("out.jsonl").read_text().splitlines()]
+    messages = [{"role": "system", "content": "1"}, {"role": "user", "content": "two"}]
+    assert results[1] == build_pipeline(model=tiny_llama)(messages, schema=schema)
+    assert [list(result["parsed"]) for result in results] == [["ok"], ["ok"]]
+    assert "system" in cli(*command, "--system", "Another").err

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from modelyard.errors import ConfigError, suggest
 from modelyard.generation import GenerationOptions
 from modelyard.models import Seq2Seq
+from modelyard.pipelines.constraints import ConstrainedOptions
 from modelyard.pipelines.generating import GENERATED_KEYS, GeneratingPipeline, Prompt
 from modelyard.pipelines.lengths import InputFitter, InputLengthOptions
 from modelyard.preprocessors.base import steps_of
@@ -14,7 +15,7 @@ from modelyard.registry import PIPELINES, register_task
 from modelyard.tasks import Inputs, Tasks
 
 
-class Text2TextOptions(GenerationOptions, InputLengthOptions):
+class Text2TextOptions(ConstrainedOptions, InputLengthOptions):
     sub_task: str | None = None
     """One of the checkpoint's `task_specific_params`, whose prefix and generation options then apply."""
 

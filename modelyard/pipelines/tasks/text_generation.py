@@ -2,24 +2,38 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from modelyard.errors import InputError
+from pydantic import Field
+
+from modelyard.errors import ConfigError, InputError
 from modelyard.generation import GenerationOptions
 from modelyard.generation.options import DEFAULT_NEW_TOKENS
 from modelyard.hub import open_repository
+from modelyard.pipelines import tools
 from modelyard.pipelines.checks import Check
+from modelyard.pipelines.constraints import ConstrainedOptions
+from modelyard.pipelines.conversations import Dialect
 from modelyard.pipelines.generating import GENERATED_KEYS, GeneratingPipeline, Prompt
 from modelyard.pipelines.reference import Reference
+from modelyard.pipelines.replies import Reply
+from modelyard.pipelines.tools import MAX_TOOLS, Tool
 from modelyard.preprocessors.base import steps_of
+from modelyard.preprocessors.text.preprocessor import is_conversation
 from modelyard.registry import PIPELINES, known_keys, register_task
 from modelyard.tasks import Inputs, Tasks
 
 
-class TextGenerationOptions(GenerationOptions):
+class TextGenerationOptions(ConstrainedOptions):
     return_full_text: bool = False
     truncation: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    system: str | None = None
+
+    tools: tuple[Tool, ...] = Field((), max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    tool_format: str | None = None
 
 
 @register_task(
@@ -34,14 +48,54 @@ class TextGenerationOptions(GenerationOptions):
 class TextGenerationPipeline(GeneratingPipeline):
     Options = TextGenerationOptions
 
+    def take_model(self) -> None:
+        super().take_model()
+        self._text: Any = steps_of(self.preprocessor)[-1]
+        self._dialect = Dialect(self._text)
+
     def preprocess(self, inputs: Any, options: TextGenerationOptions) -> Prompt:
-        template = {"chat_template_kwargs": options.chat_template_kwargs} if options.chat_template_kwargs else {}
-        encoded = self.preprocessor(inputs, **template)
+        for step in steps_of(self.preprocessor)[:-1]:
+            inputs = step(inputs)
+        variables, offer = dict(options.chat_template_kwargs or {}), self._offer(options)
+        if is_chat := bool(is_conversation(inputs) or options.system is not None or offer):
+            inputs = self._conversation(inputs, options, variables)
+        encoded = self._text(inputs, **({"chat_template_kwargs": variables} if variables else {}))
         tokens = encoded["input_ids"][0].tolist() or self._start_of_text()
         self._check_vocabulary(tokens)
         kept = self._fit(tokens, options)
         options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
-        return Prompt(kept, truncated=len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text)
+        thinking = self._dialect.thinking(encoded["text"]) if is_chat else None
+        reply = Reply(thinking, offer, kept) if thinking or offer else None
+        return Prompt(kept, len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text, reply=reply)
+
+    def _offer(self, options: TextGenerationOptions) -> tools.Offer | None:
+        if not options.tools and options.tool_choice not in ("none", "auto"):
+            raise ConfigError("tool_choice asks for a call, and there are no tools.")
+        if not options.tools or options.tool_choice == "none":
+            return None
+        form = self._dialect.tool_format(options.tool_format)
+        offer = tools.offer(options.tools, options.tool_choice, options.parallel_tool_calls, form)
+        return offer._replace(amid_text=options.form is None)
+
+    def _conversation(self, inputs: Any, options: TextGenerationOptions, variables: dict[str, Any]) -> list[Any]:
+        """The messages as the template takes them. The tools are added to them, or to its `variables`."""
+        messages = (
+            list(inputs) if is_conversation(inputs) else [{"role": "user", "content": self._text.text_of(inputs)}]
+        )
+        if options.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": options.system})
+        offered = options.tools if options.tool_choice != "none" else ()
+        listed = [tool.model_dump(exclude={"function": {"strict"}}, exclude_none=True) for tool in offered]
+        if "tools" in variables:  # the caller handles tools, as with transformers
+            if listed:
+                raise ConfigError("Give tools as an option or in chat_template_kwargs, not both.")
+            return messages
+        messages = tools.for_template(messages)
+        if self._dialect.knows_tools:
+            variables |= {"tools": listed} if listed else {}
+            return messages
+        called = any(isinstance(message, Mapping) and "tool_calls" in message for message in messages)
+        return tools.as_text(messages, listed) if listed or called else messages
 
     def reference_checks(self, reference: Reference) -> Iterator[Check]:
         if reference.tokenizer.chat_template:

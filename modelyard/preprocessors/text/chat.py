@@ -14,7 +14,6 @@ from modelyard.preprocessors.text.tokenizer import MAX_CHARACTERS, Tokenizer
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
-_TEMPLATE_NAMES = ("default", "tool_use")
 
 Message = Mapping[str, Any]
 
@@ -72,13 +71,26 @@ class ChatTemplate:
         return "".join(pieces)
 
     @functools.cached_property
-    def _templates(self) -> dict[str, Any]:
-        file = self._folder / "chat_template.jinja"
+    def sources(self) -> dict[str, str]:
+        """The templates' text, by name."""
+        files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
         try:
-            source = file.read_text("utf-8-sig") if file.exists() else self._tokenizer.config.get("chat_template")
-            named = {each["name"]: each["template"] for each in source} if isinstance(source, list) else {}
-            sources = named or {"default": source}
-            return {key: _environment().metered_template(sources[key]) for key in _TEMPLATE_NAMES if sources.get(key)}
+            source = self._tokenizer.config.get("chat_template")
+            found = (
+                {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
+            )
+            if (self._folder / files["default"]).exists():
+                paths = {key: self._folder / name for key, name in files.items()}
+                found = {key: path.read_text("utf-8-sig") for key, path in paths.items() if path.exists()}
+            return {key: found[key] for key in files if found.get(key)}
+        except Exception as error:
+            raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, Any]:
+        sources = self.sources
+        try:
+            return {key: _environment().metered_template(source) for key, source in sources.items()}
         except Exception as error:
             raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
 

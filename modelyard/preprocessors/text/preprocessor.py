@@ -57,6 +57,11 @@ class TextPreprocessor(Preprocessor):
             ids = self.encode(text)
         return {"input_ids": np.array([ids], np.int64), "text": text}
 
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Their text, by name: `default`, and perhaps `tool_use`."""
+        return self._chat.sources
+
     def text_of(self, data: Any) -> str:
         text = data.get(self.first_sequence) if isinstance(data, Mapping) else data
         if isinstance(text, str):

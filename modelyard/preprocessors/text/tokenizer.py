@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,11 @@ class Tokenizer:
         """Encode the spelling of a special token as ordinary text."""
         return self._encode(self._literal_backend, text, False)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of these tokens, without the special ones."""
-        text: str = self._backend.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], keep: Collection[int] = ()) -> str:
+        """The text of these tokens, without the special ones that are not in `keep`."""
+        if keep:
+            ids = [id for id in ids if id in keep or id not in self._special]
+        text: str = self._backend.decode(ids, skip_special_tokens=not keep)
         return text
 
     def split(self, text: str) -> Encoding:
@@ -79,6 +81,28 @@ class Tokenizer:
         """The text of one token, even of a special one."""
         text: str = self._backend.decode([id], skip_special_tokens=False)
         return text
+
+    def spell_after_text(self, id: int) -> str:
+        """With the space that SentencePiece drops at the start of a text."""
+        before = self.spell(self._ordinary)
+        return str(self._backend.decode([self._ordinary, id], skip_special_tokens=False)).removeprefix(before)
+
+    @functools.cached_property
+    def added_ids(self) -> dict[str, int]:
+        """Every token that is matched whole, special or not."""
+        return {token.content: id for id, token in self._backend.get_added_tokens_decoder().items()}
+
+    def to_json(self) -> str:
+        """As a `tokenizer.json` has it."""
+        return str(self._backend.to_str())
+
+    @functools.cached_property
+    def _special(self) -> frozenset[int]:
+        return frozenset(self.special_ids.values())
+
+    @functools.cached_property
+    def _ordinary(self) -> int:
+        return self.encode_literally("a")[-1]
 
     def piece(self, id: int) -> str:
         """A token as the vocabulary lists it, such as `##ing`."""

@@ -18,6 +18,7 @@ _SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 _WHOLE = "tokenizer.json"
 _LAYOUTS = tuple(dict.fromkeys(family.files for family in FAMILIES))

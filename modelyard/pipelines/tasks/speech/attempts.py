@@ -10,7 +10,7 @@ import numpy as np
 from modelyard.errors import ConfigError, ModelError
 from modelyard.generation import GenerationOptions, Request
 from modelyard.generation.decoder import Logits
-from modelyard.generation.search import log_softmax
+from modelyard.generation.logprobs import scored_of
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.preprocessors import Tokenizer
 from modelyard.preprocessors.audio.languages import LANGUAGES, UNSPACED
@@ -119,12 +119,13 @@ class Writer:
 
     async def probe(self, states: Any, language: str | None) -> tuple[str, float]:
         """The first token tells the language, if it is not known, and how likely it is that nothing is said."""
-        controls, seen = self.controls, list[Logits]()
-        request = Request([controls.start], GenerationOptions(max_new_tokens=1), 2, context=states)
-        request.search.rules.append(lambda _, scores: seen.append(log_softmax(scores)))
-        await request
-        language = language or max(controls.languages, key=lambda code: seen[0][controls.languages[code]])
-        return language, float(np.exp(seen[0][controls.no_speech]))
+        controls = self.controls
+        wanted = (controls.no_speech, *controls.languages.values())
+        options = GenerationOptions(max_new_tokens=1, logprobs=0, logprob_token_ids=wanted)
+        [hypothesis] = await Request([controls.start], options, 2, context=states)
+        logprobs = scored_of(hypothesis.tokens)[0].top
+        language = language or max(controls.languages, key=lambda code: logprobs[controls.languages[code]])
+        return language, float(np.exp(logprobs[controls.no_speech]))
 
     async def attempt(
         self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int

@@ -1,0 +1,184 @@
+"""Schemas, regexes, choices and Lark grammars, compiled for one tokenizer by llguidance."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modelyard.errors import ConfigError
+from modelyard.preprocessors.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 200_000
+CACHED_GRAMMARS = 32
+ANY_TEXT = "/(?s:.*)/"
+
+# Fixed spacing leaves a model no way to stall on whitespace. The last two would enforce a schema only in part.
+_JSON = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+_NESTED = ("properties", "$defs", "definitions")
+_LISTED = ("items", "prefixItems", "anyOf", "oneOf")
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+class Lark:
+    """A grammar that is being written. Each method returns an expression, and may add rules or inner grammars."""
+
+    def __init__(self, compiler: "GrammarCompiler") -> None:
+        self._compiler = compiler
+        self._rules: list[str] = []
+        self._inner: list[dict[str, Any]] = []
+
+    def literal(self, text: str) -> str:
+        """Where the text spells an added token, it is that token."""
+        added = self._compiler.tokenizer.added_ids
+        pieces = self._compiler.pieces(text)
+        return " ".join(f"<[{added[each]}]>" if each in added else quoted(each) for each in pieces) or '""'
+
+    def until(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        if marker in self._compiler.tokenizer.added_ids:
+            return f"{ANY_TEXT} {self.literal(marker)}"
+        return self._rule(f"{ANY_TEXT} {quoted(marker)}", "[lazy]")
+
+    def text_without_start(self, start: str) -> str:
+        """Any text that does not begin so."""
+        self._rules.append(f"{(name := f'TEXT{len(self._rules)}')}: {ANY_TEXT} & ~({quoted(start)} {ANY_TEXT})")
+        return name
+
+    def schema(self, schema: Mapping[str, Any], name: str = "schema") -> str:
+        return self._nested("json_schema", json.loads(self._compiler.checked_schema(_as_json(schema, name), name)))
+
+    def check(self, schema: Mapping[str, Any], name: str) -> None:
+        """Refuse a schema that cannot be enforced."""
+        self._compiler.checked_schema(_as_json(schema, name), name)
+
+    def regex(self, pattern: str) -> str:
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(pattern)}/"
+
+    def choices(self, texts: Sequence[str]) -> str:
+        return f"({' | '.join(map(quoted, texts))})"
+
+    def grammar(self, source: str) -> str:
+        return self._nested("lark_grammar", source)
+
+    def finish(self, start: str) -> str:
+        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._inner]})
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {body}")
+        return name
+
+    def _nested(self, kind: str, content: Any) -> str:
+        self._inner.append({"name": f"inner{len(self._inner)}", kind: content})
+        return f"@{self._inner[-1]['name']}"
+
+
+class GrammarCompiler:
+    """Threads share it. Its vocabulary is built on first use, which takes a few tenths of a second."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
+        self.tokenizer, self._size = tokenizer, vocabulary_size
+        self.matcher = functools.lru_cache(CACHED_GRAMMARS)(self._matcher)
+        self.checked_schema = functools.lru_cache(CACHED_GRAMMARS * 8)(self._checked_schema)
+
+    @functools.cached_property
+    def vocabulary(self) -> Any:
+        from llguidance import LLTokenizer
+
+        content = json.loads(self.tokenizer.to_json())
+        if self.starts_with_space:  # llguidance would take the space that is added to every text for part of it
+            content["normalizer"] = None
+            content["pre_tokenizer"] = {
+                "type": "Metaspace",
+                "replacement": _SPACE,
+                "prepend_scheme": "never",
+                "split": True,
+            }
+            steps = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}, {"type": "ByteFallback"}]
+            content["decoder"] = {"type": "Sequence", "decoders": [*steps, {"type": "Fuse"}]}
+        size = max(self._size, len(content["model"]["vocab"]), *(id + 1 for id in self.tokenizer.added_ids.values()), 0)
+        try:  # the end is a token past the model's own, so that each request can name its own
+            return LLTokenizer(json.dumps(content), n_vocab=size + 1, eos_token=size)
+        except ValueError as error:
+            raise ConfigError(f"This model's tokenizer cannot follow a grammar: {error}") from None
+
+    @functools.cached_property
+    def starts_with_space(self) -> bool:
+        """Whether it is SentencePiece, whose texts start with a space that is not decoded."""
+        return _SPACE in "".join(map(self.tokenizer.piece, self.tokenizer.encode_literally("a a")))
+
+    def pieces(self, text: str) -> list[str]:
+        """The text, split around the added tokens that it spells."""
+        found = sorted(
+            (each for each in self.tokenizer.added_ids if each.strip() and each in text), key=len, reverse=True
+        )
+        return [piece for piece in re.split(f"({'|'.join(map(re.escape, found)) or '(?!)'})", text) if piece]
+
+    def _matcher(self, grammar: str, name: str) -> Any:
+        matcher = self._start(grammar, name)
+        matcher.compute_bitmask()  # copies then inherit the first states of its lexer
+        if matcher.is_error():
+            raise _refusal(name, matcher)
+        return matcher
+
+    def _checked_schema(self, text: str, name: str) -> str:
+        """The schema to enforce. Objects get only the keys that they list, unless that makes it impossible."""
+        schema = json.loads(text)
+        whole, closed = (json.dumps({**each, "x-guidance": _JSON}) for each in (schema, _closed(schema)))
+        if (matcher := self._start(_alone(whole), name)).is_error():
+            raise _refusal(name, matcher)
+        return whole if closed == whole or self._start(_alone(closed), name).is_error() else closed
+
+    def _start(self, grammar: str, name: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
+
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise ConfigError(f"{name} takes {len(grammar):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}.")
+        limits = LLParserLimits(
+            step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=50_000, verbose_errors=False
+        )
+        return LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _as_json(schema: Mapping[str, Any], name: str) -> str:
+    try:
+        return json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not JSON: {error}") from None
+
+
+def _alone(schema: str) -> str:
+    return f'{{"grammars": [{{"json_schema": {schema}}}]}}'
+
+
+def _closed(schema: Any) -> Any:
+    """A model that may add keys of its own often never stops."""
+    if isinstance(schema, list):
+        return list(map(_closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    closed = {key: _closed(value) if key in _LISTED else value for key, value in schema.items()}
+    for key in _NESTED:
+        if isinstance(parts := schema.get(key), dict):
+            closed[key] = {name: _closed(part) for name, part in parts.items()}
+    if "properties" in schema and "patternProperties" not in schema:
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+def _refusal(name: str, matcher: Any) -> ConfigError:
+    reason = " ".join(matcher.get_error().split()).partition("Enable 'coerce_one_of'")[0].strip()
+    return ConfigError(f"{name} cannot be enforced: {reason[:500]}")
