@@ -55,6 +55,7 @@ def test_every_task_has_a_config():
         "docs/quickstart.md",
         "docs/tasks.md",
         "docs/speed.md",
+        "docs/structured.md",
         pytest.param("docs/text-tasks.md", marks=pytest.mark.large),
     ],
 )

@@ -6,7 +6,7 @@ from typing import Any
 from modelyard.generation.beams import BeamSearch
 from modelyard.generation.decoder import Claim, Logits, Slot
 from modelyard.generation.drafts import Drafter
-from modelyard.generation.logprobs import Scored
+from modelyard.generation.logprobs import Scored, alternatives
 from modelyard.generation.options import GenerationOptions
 from modelyard.generation.sampling import Sampling
 from modelyard.generation.search import Hypothesis, Search, StopCheck, log_softmax

@@ -17,7 +17,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", 'Field name "schema"')  # it hides a method that pydantic has deprecated
 
     class ConstrainedOptions(GenerationOptions):
-        schema: Any = None  # type: ignore[assignment]
+        schema: Any = None
         regex: str | None = None
         choices: tuple[Annotated[str, Field(min_length=1)], ...] | None = Field(None, min_length=1)
         grammar: str | None = None

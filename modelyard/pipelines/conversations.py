@@ -19,31 +19,30 @@ class Dialect:
     @functools.cached_property
     def knows_tools(self) -> bool:
         """Whether its template writes tools and calls by itself."""
-        return any("tools" in source for source in self._text.chat_templates.values())
+        return "tools" in self._source
 
     def tool_format(self, name: str | None) -> ToolFormat:
-        if name is not None:
-            made: ToolFormat = TOOL_FORMATS.require(name)()
-            return made
-        if calls := self._described.get("tool_calls"):
+        if name is None and (calls := self._described.get("tool_calls")):
             return from_response_template(calls)
-        source = " ".join(self._text.chat_templates.values()) * self.knows_tools
-        formats = reversed(TOOL_FORMATS.modules["default"].values())
-        made = next((cls for cls in formats if cls.sign and cls.sign in source), Hermes)()
-        return made
+        source = self._source * self.knows_tools
+        shown = [cls for cls in TOOL_FORMATS.modules["default"].values() if cls.sign and cls.sign in source]
+        chosen: type[ToolFormat] = [Hermes, *shown][-1] if name is None else TOOL_FORMATS.require(name)
+        return chosen()
 
     def thinking(self, prompt: str) -> Thinking | None:
         """For a reasoning model. Its template may have opened the thoughts, or have closed them to turn them off."""
-        field = self._described.get("reasoning_content") or self._described.get("thinking") or {}
-        source, stated = " ".join(self._text.chat_templates.values()), (field.get("open"), field.get("close"))
-        marks = (
-            stated
-            if all(isinstance(mark, str) for mark in stated)
-            else next((m for m in _MARKS if m[1] in source or m[0] in source), None)
-        )
-        if marks is None or prompt.rstrip().endswith(marks[1]):
+        match self._described.get("reasoning_content") or self._described.get("thinking"):
+            case {"open": str(opening), "close": str(closing)}:
+                pass
+            case _:
+                opening, closing = next((pair for pair in _MARKS if any(m in self._source for m in pair)), ("", ""))
+        if not closing or prompt.rstrip().endswith(closing):
             return None
-        return Thinking(marks[0], marks[1], opened=prompt.rstrip().endswith(marks[0].rstrip()))
+        return Thinking(opening, closing, opened=prompt.rstrip().endswith(opening.rstrip()))
+
+    @functools.cached_property
+    def _source(self) -> str:
+        return " ".join(self._text.chat_templates.values())
 
     @property
     def _described(self) -> Mapping[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from modelyard import build_pipeline
 from tests.cli.conftest import Cli, Spawn
 
 

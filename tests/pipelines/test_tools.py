@@ -27,7 +27,10 @@ TOOLS = [
 ASK = [{"role": "user", "content": "Rain?"}]
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
 HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
-XML = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+XML = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+)
 LISTED = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 DESCRIBED = {
     "fields": {
@@ -63,7 +66,10 @@ def chat_model(folder, sign=None, added=(), special=False, ending="", **settings
     tokenizer.add_tokens(list(added), special_tokens=special)
     save_causal(folder, vocab_size=VOCABULARY_SIZE + 8, max_position_embeddings=1024)
     tools = "" if sign is None else f"{{# {sign} #}}{{{{ tools | tojson }}}}"
-    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.tool_calls | default('') }}{{ m.tool_call_id }}\n{% endfor %}"
+    turns = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+        "{{ m.tool_calls | default('') }}{{ m.tool_call_id }}\n{% endfor %}"
+    )
     tokenizer.chat_template = f"{tools}{turns}assistant:{ending}"
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"

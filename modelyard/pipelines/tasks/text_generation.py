@@ -50,8 +50,8 @@ class TextGenerationPipeline(GeneratingPipeline):
 
     def take_model(self) -> None:
         super().take_model()
-        self._text: Any = steps_of(self.preprocessor)[-1]
-        self._dialect = Dialect(self._text)
+        text: Any = steps_of(self.preprocessor)[-1]
+        self._text, self._dialect = text, Dialect(text)
 
     def preprocess(self, inputs: Any, options: TextGenerationOptions) -> Prompt:
         for step in steps_of(self.preprocessor)[:-1]:

@@ -82,7 +82,7 @@ class ChatTemplate:
             if (self._folder / files["default"]).exists():
                 paths = {key: self._folder / name for key, name in files.items()}
                 found = {key: path.read_text("utf-8-sig") for key, path in paths.items() if path.exists()}
-            return {key: found[key] for key in files if found.get(key)}
+            return {key: text for key in files if (text := found.get(key))}
         except Exception as error:
             raise ModelError(f"The chat template in {self._folder} is not valid: {error}") from error
 

@@ -105,7 +105,11 @@ class GrammarCompiler:
             }
             steps = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}, {"type": "ByteFallback"}]
             content["decoder"] = {"type": "Sequence", "decoders": [*steps, {"type": "Fuse"}]}
-        size = max(self._size, len(content["model"]["vocab"]), *(id + 1 for id in self.tokenizer.added_ids.values()), 0)
+        known = max(len(content["model"]["vocab"]), *(id + 1 for id in self.tokenizer.added_ids.values()), 0)
+        size, flags = max(self._size, known), dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        content["added_tokens"] += [
+            {"id": id, "content": f"<|unused {id}|>", "special": True, **flags} for id in range(known, size + 1)
+        ]
         try:  # the end is a token past the model's own, so that each request can name its own
             return LLTokenizer(json.dumps(content), n_vocab=size + 1, eos_token=size)
         except ValueError as error:

@@ -81,14 +81,14 @@ class QwenXml(ToolFormat):
         other = schema.keys() - {"type", "properties", "required", "additionalProperties", *shared, *_NOTES}
         if unenforced := sorted(other) or ["required"] * bool(set(required) - set(properties)):
             raise ConfigError(f"{name} cannot be enforced in this model's format: it has {unenforced[0]!r}.")
-        parts = []
+        parts, end = [], lark.literal(self._END)
         for key, value in properties.items():
             if not _is_text(value):
-                body = f"{lark.schema({**shared, **(value if isinstance(value, dict) else {})}, name)} {lark.literal(self._END)}"
+                body = f"{lark.schema({**shared, **(value if isinstance(value, dict) else {})}, name)} {end}"
             elif rules := sorted(value.keys() - {"type", "enum", *_NOTES}):
                 raise ConfigError(f"{name} cannot be enforced in this model's format: {key!r} has {rules[0]!r}.")
             elif "enum" in value:
-                body = f"{lark.choices([each for each in value['enum'] if isinstance(each, str)])} {lark.literal(self._END)}"
+                body = f"{lark.choices([each for each in value['enum'] if isinstance(each, str)])} {end}"
             else:
                 body = lark.until(self._END)
             parts.append(f"({lark.literal(f'<parameter={key}>' + chr(10))} {body}){'' if key in required else '?'}")
