@@ -54,6 +54,8 @@ class DraftModel:
             if (guess := request.search.guess(tokens, self._logits_after(tokens))) is None:
                 break
             tokens.append(guess)
+            if guess in request.search.options.eos_token_id:
+                break
         return tokens[start:]
 
     def record(self, accepted: int, proposed: int) -> None:

@@ -41,7 +41,7 @@ class GrammarRule:
 
     def _allowed(self, tokens: Sequence[int]) -> NDArray[np.bool_] | None:
         written = list(tokens[self.start :])
-        if len(tokens) < self.start or any(token in self.ends for token in written[-1:]):  # a draft may run on
+        if len(tokens) < self.start:
             return None
         cursor, shared = self._nearest(written)
         if cursor.allowed is None or cursor.read != written:

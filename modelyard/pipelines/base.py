@@ -153,11 +153,11 @@ class Pipeline:
         `batch_size` is how many items run at once. `on_error="return"` puts an item's error in its place and goes on.
         """
         call = self._plan(options)
-        if is_one_input(inputs):
-            [result] = self._results([inputs], call, numbered=False)
-            return result
-        results = self._results(inputs, call)
-        return list(results) if isinstance(inputs, list) else results
+        if not is_one_input(inputs):
+            results = self._results(inputs, call)
+            return list(results) if isinstance(inputs, list) else results
+        result = attempt(self._result, attempt(self._output, inputs, call=call), call=call)
+        return _handled(result, None, call)
 
     def stream_generate(self, inputs: Any, **options: Any) -> Generator[Any]:
         """Yield one input's result as it grows. The last chunk has every key of the plain result."""
@@ -284,17 +284,24 @@ class Pipeline:
             self._default_call = call
         return call
 
-    def _results(self, inputs: Any, call: Call, *, numbered: bool = True) -> Generator[Any]:
+    def _results(self, inputs: Any, call: Call) -> Generator[Any]:
         self._check_open()
         raising, reader = call.handling.on_error == "raise", Reader(inputs)
         items: Iterable[Any] = (attempt(self.preprocess, item, **call.preprocess) for item in reader)
-        if self.checks_lists_first and raising and numbered and isinstance(inputs, list):
+        if self.checks_lists_first and raising and isinstance(inputs, list):
             items = [unwrap(item, index) for index, item in enumerate(items)]
         with contextlib.closing(self._outputs(items, call)) as outputs:
             for index, output in enumerate(outputs):
-                result, place = attempt(self._result, output, call=call), index if numbered else None
-                yield result.at(place) if isinstance(result, Failure) and not raising else unwrap(result, place)
+                yield _handled(attempt(self._result, output, call=call), index, call)
         reader.check()
+
+    def _output(self, inputs: Any, call: Call) -> Any:
+        """A lone input needs the loop only if it makes a job. For a small graph, the loop costs more than the run."""
+        item = self.preprocess(inputs, **call.preprocess)
+        if self.requests_at_once or call.handling.batch_size:
+            [output] = self._outputs([item], call)
+            return output
+        return self._run_one(item, call.forward)
 
     def _outputs(self, items: Iterable[Any], call: Call) -> Generator[Any]:
         """Yield what `forward` gives for each item, or its `Failure`, in order."""
@@ -351,6 +358,12 @@ class Pipeline:
             raise PipelineError(
                 f"A {self.task} result must have {', '.join(missing)}; {type(self).__name__}'s has not."
             )
+
+
+def _handled(result: Any, index: int | None, call: Call) -> Any:
+    if isinstance(result, Failure) and call.handling.on_error != "raise":
+        return result.at(index)
+    return unwrap(result, index)
 
 
 def _from_builder(name: str) -> Any:

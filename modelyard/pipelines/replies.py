@@ -60,7 +60,11 @@ class Reply:
     def _calls(self, text: str, offer: Offer, whole: bool) -> tuple[str, list[ToolCall]]:
         form, calls = offer.format, list[ToolCall]()
         answer, opened, rest = text.partition(form.opening)
-        if not opened or (answer and not (form.follows_text and offer.amid_text)):
+        if not (form.follows_text and offer.amid_text):  # an answer may start as a call does
+            starts = [form.opening + form.first + name + form.middle for name in offer.schemas]
+            if not text.startswith(tuple(starts)):
+                return "" if not whole and any(start.startswith(text) for start in starts) else text, calls
+        elif not opened:
             return text if whole else _certain(text, form.opening).rstrip(), calls
         lead: str | None = form.first
         while lead is not None and rest.startswith(lead):

@@ -3,14 +3,14 @@
 import json
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from modelyard.config import Record
 from modelyard.errors import ConfigError, InputError, suggest
-from modelyard.preprocessors.text.grammars import Lark
+from modelyard.preprocessors.text.grammars import ANY_TEXT, Lark
 from modelyard.preprocessors.text.tool_formats import ToolFormat
 
 MAX_TOOLS = 128
@@ -52,18 +52,24 @@ class Offer(NamedTuple):
     def grammar(self, lark: Lark, answer: str | None) -> str:
         """`answer` is the form of an answer without calls, if it has one."""
         form = self.format
-        names = [
-            f"{lark.literal(name + form.middle)} {form.arguments(lark, schema, f'The schema of the tool {name!r}')}"
+        arguments = {
+            name: form.arguments(lark, schema, f"The schema of the tool {name!r}")
             for name, schema in self.schemas.items()
-        ]
-        call = f"({' | '.join(names)}) {lark.literal(form.last)}"
-        more = f"({lark.literal(form.again)} {call})*" if self.parallel and form.again else ""
-        calls = f"{lark.literal(form.first)} {call} {more} {lark.literal(form.closing)}"
+        }
+
+        def call(lead: str, literal: Callable[[str], str] = lark.literal) -> str:
+            each = (f"{literal(lead + name + form.middle)} {rest}" for name, rest in arguments.items())
+            return f"({' | '.join(each)}) {lark.literal(form.last)}"
+
+        more = f"({call(form.again)})* " * self.parallel if form.again else ""
+        rest = more + lark.literal(form.closing)
         if self.required:
-            return f"{lark.literal(form.opening)} {calls}"
-        if answer is None and form.follows_text:
-            return f"(/(?s:.*)/ | {lark.until(form.opening)} {calls})"
-        return f"({answer or lark.text_without_start(form.opening)} | {lark.literal(form.opening)} {calls})"
+            return f"{call(form.opening + form.first)} {rest}"
+        if answer is not None:
+            return f"({answer} | {call(form.opening + form.first, lark.like_json)} {rest})"
+        if form.follows_text:
+            return f"({ANY_TEXT} | {lark.until(form.opening)} {call(form.first)} {rest})"
+        return f"({lark.text_without_start(form.opening)} | {call(form.opening + form.first)} {rest})"
 
 
 def offer(tools: Sequence[Tool], choice: Any, parallel: bool, format: ToolFormat) -> Offer:

@@ -161,6 +161,9 @@ def test_with_a_schema_the_model_calls_or_answers_in_it(family, wanting):
     wanting(ARGUMENTS)
     answered = streamed(pipe, ASK, tools=TOOLS, schema=CITY)
     assert (answered["tool_calls"], answered["parsed"]) == ([], json.loads(ARGUMENTS))
+    wanting('{"name": "weather"}')
+    named = {"properties": {"name": {"type": "string"}}, "type": "object"}
+    assert streamed(pipe, ASK, tools=TOOLS, schema=named)["parsed"] == {"name": "weather"}
 
 
 @pytest.mark.parametrize("sign", [None, "<tool_call>"])

@@ -40,6 +40,12 @@ class Lark:
         pieces = self._compiler.pieces(text)
         return " ".join(f"<[{added[each]}]>" if each in added else quoted(each) for each in pieces) or '""'
 
+    def like_json(self, text: str) -> str:
+        """A literal that may start as a schema's value does. The lexer is greedy, so both need the same lexemes."""
+        if not text.startswith("{"):
+            return self.literal(text)
+        return " ".join(map(quoted, re.findall(r'"[^"]*"|[:,] |.', text, re.DOTALL)))
+
     def until(self, marker: str) -> str:
         """Any text, and then the marker."""
         if marker in self._compiler.tokenizer.added_ids:
@@ -61,7 +67,7 @@ class Lark:
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark
 
-        return f"/{regex_to_lark(pattern)}/"
+        return f"/{regex_to_lark(pattern, use_ascii='d')}/"
 
     def choices(self, texts: Sequence[str]) -> str:
         return f"({' | '.join(map(quoted, texts))})"
@@ -137,9 +143,10 @@ class GrammarCompiler:
     def _checked_schema(self, text: str, name: str) -> str:
         """The schema to enforce. Objects get only the keys that they list, unless that makes it impossible."""
         schema = json.loads(text)
-        whole, closed = (json.dumps({**each, "x-guidance": _JSON}) for each in (schema, _closed(schema)))
+        whole = json.dumps({**schema, "x-guidance": _JSON})
         if (matcher := self._start(_alone(whole), name)).is_error():
             raise _refusal(name, matcher)
+        closed = json.dumps({**_closed(schema), "x-guidance": _JSON})
         return whole if closed == whole or self._start(_alone(closed), name).is_error() else closed
 
     def _start(self, grammar: str, name: str) -> Any:
