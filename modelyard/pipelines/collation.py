@@ -30,12 +30,14 @@ def collate(items: Sequence[Any], padding: Mapping[str, Any], fill: Any = None) 
 
 def split(outputs: Any, count: int) -> list[Any]:
     """Each item's share: arrays keep a leading axis of 1, lists give one element, and other values go to all."""
-    if not any(map(_has_rows, _leaves(outputs))):
+    if not (isinstance(outputs, list) or any(map(_has_rows, _leaves(outputs)))):
         raise PipelineError("For a batch, forward must return arrays or lists with a row for each item.")
     return _split(outputs, count)
 
 
 def _split(outputs: Any, count: int) -> list[Any]:
+    if isinstance(outputs, list) and len(outputs) == count:
+        return outputs
     if isinstance(outputs, Mapping):
         shares = {key: _split(value, count) for key, value in outputs.items()}
         return [{key: share[row] for key, share in shares.items()} for row in range(count)]
@@ -47,7 +49,7 @@ def _split(outputs: Any, count: int) -> list[Any]:
     if len(outputs) != count:
         raise PipelineError(f"forward returned {len(outputs)} rows for a batch of {count}.")
     # A copy, or one result that is kept would keep its whole batch in memory.
-    return outputs if isinstance(outputs, list) else [copy.copy(outputs[row : row + 1]) for row in range(count)]
+    return [copy.copy(outputs[row : row + 1]) for row in range(count)]
 
 
 def _has_rows(value: Any) -> bool:
