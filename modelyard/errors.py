@@ -1,11 +1,25 @@
 """Every error that a user can cause, and the helpers that word them."""
 
 import difflib
+import errno
 import importlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from types import ModuleType
+
+_SYSTEM_FAULTS = {
+    *(errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN),
+    *(errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENOTCONN),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+}
+# ONNX Runtime, our kernels, torch and gloo have no exception types for these.
+_RUNTIME_FAULTS = (
+    "bad_alloc|bad allocation|allocate memory|out of memory|there is no memory|Available memory of"
+    "|CUDA (failure|error)|_STATUS_ALLOC_FAILED|NCCL error|Connection (closed|reset) by peer"
+)
 
 
 class ModelyardError(Exception):
@@ -38,6 +52,10 @@ class ModelError(ModelyardError):
     """A model's files are damaged or unsupported, or the model failed while it ran."""
 
 
+class MachineError(ModelError):
+    """The machine failed, and not the input: memory ran out, or a process died or hung. Another try may succeed."""
+
+
 class DeviceError(ModelyardError):
     """A device is missing, or cannot run what was asked of it."""
 
@@ -56,6 +74,42 @@ class MissingExtraError(ModelyardError, ImportError):
 
 class ModelyardWarning(UserWarning):
     """Something did not go as asked, and the work went on."""
+
+
+class Blame(Enum):
+    """Whose fault it is that an input failed."""
+
+    INPUT = auto()
+    MACHINE = auto()
+    UNKNOWN = auto()  # it may be the fault of another input in the same batch
+
+
+def blame_for(error: BaseException) -> Blame:
+    if any(map(_is_machine_fault, _chain(error, "__cause__"))):
+        return Blame.MACHINE
+    return Blame.INPUT if isinstance(error, InputError) else Blame.UNKNOWN
+
+
+def was_interrupted(error: BaseException) -> bool:
+    """Ctrl-C within an import can come out as another error."""
+    return any(isinstance(each, KeyboardInterrupt) for each in _chain(error, "__context__"))
+
+
+def _is_machine_fault(error: BaseException) -> bool:
+    if isinstance(error, MachineError | DeviceError | StorageError | HubError | MissingExtraError | MemoryError):
+        return True
+    if isinstance(error, OSError):
+        return isinstance(error, ConnectionError | TimeoutError) or error.errno in _SYSTEM_FAULTS
+    from_runtime = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+    return from_runtime and re.search(_RUNTIME_FAULTS, str(error)) is not None
+
+
+def _chain(error: BaseException | None, link: str) -> list[BaseException]:
+    found: list[BaseException] = []
+    while error is not None and error not in found:  # `raise error from error` makes a loop
+        found.append(error)
+        error = getattr(error, link)
+    return found
 
 
 def warn(message: str) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelyard.cli.arguments import as_chat
 from modelyard.cli.console import Status, emit, note, to_json
-from modelyard.cli.rows import Row
+from modelyard.cli.lines import Row
 from modelyard.errors import InputError, ModelyardError, StorageError, warn
 from modelyard.tasks import OutputKeys
 
@@ -35,7 +35,7 @@ def answer_all(pipe: "Pipeline", rows: Iterable[Row], *, chat: bool, as_json: bo
 def converse(pipe: "Pipeline", rows: Iterable[Row], *, chat: bool, as_json: bool) -> None:
     """Prompt for inputs until the user ends them. With `chat`, each one continues the conversation."""
     conversation: list[dict[str, Any]] = []
-    note(f"Type an input and press Enter. Ctrl-C quits.\n{PROMPT}", end="")
+    note("Type an input and press Enter. Ctrl-C quits.", PROMPT, end="")
     for row in rows:
         messages = [*conversation, {"role": "user", "content": row.value}]
         try:

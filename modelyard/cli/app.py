@@ -10,6 +10,7 @@ import typer
 from modelyard import ModelyardError, __version__
 from modelyard.cli import cache, commands, doctor, run, serve, tuning
 from modelyard.cli.console import Status, emit, note
+from modelyard.errors import InputError, StorageError, was_interrupted
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run", cls=run.RunCommand)(run.run)
@@ -35,13 +36,16 @@ def _options(
     """Run models by task and name, on ONNX Runtime."""
 
 
-def main() -> None:
+def run_command() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # a pipe on Windows has a legacy code page
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_: note(*f"Warning: {message}".split("\n"))
         try:
             app(prog_name="modelyard")
         except ModelyardError as error:
-            note(f"Error: {error}")
+            if was_interrupted(error):
+                raise
+            names_files = isinstance(error, InputError | StorageError)  # so a line break is part of a name
+            note(*[f"Error: {error}"] if names_files else f"Error: {error}".split("\n"))
             sys.exit(Status.ERROR)

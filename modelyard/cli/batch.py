@@ -1,57 +1,33 @@
 """Runs a pipeline over a whole file, resuming where an earlier run stopped."""
 
-import functools
 import hashlib
-import logging
-import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from modelyard import build_pipeline
 from modelyard.cli.arguments import as_chat
+from modelyard.cli.columns import Wanted
 from modelyard.cli.console import Status, note, progress
-from modelyard.cli.results import ResultsFile
-from modelyard.cli.rows import file_rows
-from modelyard.config import check, read_config
-from modelyard.errors import ConfigError, InputError
+from modelyard.cli.lines import Row
+from modelyard.cli.results import RETRY, ResultsFile, Tally
+from modelyard.cli.rows import InputFile
+from modelyard.cli.runners import Runner
+from modelyard.cli.tables import FIRST_ROW
+from modelyard.config import read_config
+from modelyard.errors import Blame, ConfigError, InputError, MachineError, ModelyardError, blame_for
 from modelyard.models.choice import choose_task
 from modelyard.models.source import open_source
 from modelyard.registry.tasks import task_named
+
+MAX_FAULTS_IN_A_ROW = 100  # of the machine's. One fault fails every row of a batch
 
 # A run that was killed for its use of memory must be able to resume with less.
 _MAY_CHANGE = frozenset(
     {"batch_size", "threads", "local_files_only", "draft_model", "attention_cache_mb", "prefix_cache_mb"}
 )
-
-
-class Runner(NamedTuple):
-    """A pipeline, wherever it runs."""
-
-    config: Mapping[str, Any]
-    outcomes: Callable[[Iterable[Any], int], Generator[Any]]
-    """From inputs, and about how many there are, to their results or errors in order."""
-
-
-@contextmanager
-def in_this_process(keywords: Mapping[str, Any]) -> Iterator[Runner]:
-    with build_pipeline(**keywords) as pipe:
-        yield Runner(pipe.config, lambda inputs, _: pipe(inputs, on_error="return"))
-
-
-@contextmanager
-def on_ray(keywords: Mapping[str, Any], address: str, resources: Mapping[str, Any]) -> Iterator[Runner]:
-    from modelyard.integrations.ray.cluster import Request, connect
-    from modelyard.integrations.ray.pool import Pool
-    from modelyard.integrations.ray.worker import Recipe
-
-    request, recipe = check(Request, resources, origin="--ray"), Recipe.of(**keywords)
-    with redirect_stdout(sys.stderr), connect(address, logging_level=logging.ERROR):  # Ray prints what workers print
-        pool = Pool(recipe, request)
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # what stops a job comes back as an error
-        yield Runner(pool.config, pool.outcomes)
 
 
 def input_fields(keywords: Mapping[str, Any]) -> Sequence[str]:
@@ -71,44 +47,105 @@ def run_file(
     start: AbstractContextManager[Runner],
     path: Path,
     output: Path,
+    wanted: Wanted,
     *,
-    column: str | None,
+    header: int | None,
     chat: bool,
-    fields: Sequence[str],
+    retry_failed: bool,
 ) -> Status:
     """`start` is entered last, so that a mistake in either file is reported before a model is downloaded."""
     if not path.is_file():
         raise InputError(f"{path} is not a regular file." if path.exists() else f"There is no file {path}.")
     results = ResultsFile(output.resolve())
-    if any(written.exists() and written.samefile(path) for written in (results.path, results.manifest)):
+    if any(written.exists() and written.samefile(path) for written in (results.path, results.manifest.path)):
         raise ConfigError(f"{path} is both the input and the output. Choose another --output.")
-    rows = functools.partial(file_rows, path, column, fields)
-    total = sum(1 for _ in rows())
-    if not total:
-        raise InputError(f"{path} holds no inputs.")
-    source = {"sha256": _digest(path), "column": column, "chat": chat}
-    changed = InputError(f"{path} changed during the run, so results may not match their rows. Delete {output}.")
 
     with results.locked():
-        results.resume(rows(), source)
+        rows = InputFile(path, wanted)
+        rows = replace(rows, header=_header(rows, results) if header is None else header)
+        source: dict[str, Any] = {"sha256": _digest(path), "column": wanted.column, "chat": chat}
+        source |= {} if rows.header == FIRST_ROW else {"header": rows.header}
+        if not (total := sum(1 for _ in rows)):
+            raise InputError(f"{path} holds no inputs.")
+        if description := rows.describe():
+            note(description)
+        results.resume(rows, source)
         with start as runner:
             results.start(source, _identity(runner.config))
-            if done := results.written:
-                note(f"Resuming: {done:,} of {total:,} rows are done.")
-            # The file is read twice, so that no row waits in memory, however far the runner reads ahead.
-            readable = (row.value for row in islice(rows(), done, None) if not row.error)
-            outcomes = runner.outcomes((as_chat(value) if chat else value for value in readable), total - done)
-            with closing(outcomes), progress("rows", total, done) as report:
-                for row in islice(rows(), done, None):
-                    results.append(row, InputError(row.error) if row.error else next(outcomes, changed))
-                    report(results.written, total)
+            run = _Run(runner, rows, results, chat)
+            run.finish(total, retry_failed=retry_failed)
     if _digest(path) != source["sha256"]:
-        raise changed
+        raise run.input_changed()
+    return _report(output, results.tally)
 
-    note(f"{output}: {results.written - results.failed:,} succeeded, {results.failed:,} failed.")
-    if not results.failed:
+
+@dataclass
+class _Run:
+    runner: Runner
+    rows: InputFile
+    results: ResultsFile
+    chat: bool
+
+    def finish(self, total: int, *, retry_failed: bool) -> None:
+        results = self.results
+        if done := results.tally.rows:
+            note(f"Resuming: {done:,} of {total:,} rows are done.")
+        if retry_failed and (count := results.tally.failed):
+            note(f"Running {count:,} failed row(s) again.")
+            self._answer(lambda: self._marked("error"), count)
+        if done < total:
+            self._answer(lambda: islice(enumerate(self.rows), done, None), total, done)
+        if count := results.tally.to_retry:
+            note(f"Running {count:,} failed row(s) again, one at a time.")
+            self._answer(lambda: self._marked(RETRY), count, alone=True)
+
+    def input_changed(self) -> InputError:
+        return InputError(
+            f"{self.rows.path} changed during the run, so results may not match their rows. Delete {self.results.path}."
+        )
+
+    def _marked(self, key: str) -> Iterator[tuple[int, Row]]:
+        pairs = zip(self.results.records(), self.rows, strict=False)
+        return ((record["index"], row) for record, row in pairs if key in record)
+
+    def _answer(
+        self, chosen: Callable[[], Iterator[tuple[int, Row]]], total: int, done: int = 0, *, alone: bool = False
+    ) -> None:
+        """`chosen` is called twice, so that no row waits in memory, however far the runner reads ahead."""
+        values = (as_chat(row.value) if self.chat else row.value for _, row in chosen() if not row.error)
+        outcomes, missing, faults = self.runner.outcomes(values, total - done, alone=alone), self.input_changed(), 0
+        with closing(values), closing(outcomes), progress("rows", total, done) as report:
+            for index, row in chosen():
+                outcome = InputError(row.error) if row.error else next(outcomes, missing)
+                blame = blame_for(outcome) if isinstance(outcome, ModelyardError) else None
+                final = blame is Blame.INPUT or (alone and blame is Blame.UNKNOWN)
+                self.results.put(index, row, outcome, final=final)
+                report(done := done + 1, total)
+                faults = 0 if blame is None else faults + (blame is Blame.MACHINE)
+                if faults == MAX_FAULTS_IN_A_ROW and not alone:
+                    break
+        self.results.settle()
+        if faults == MAX_FAULTS_IN_A_ROW and not alone:
+            raise MachineError(
+                f"The machine failed on {faults} rows in a row, so the run stops. Once that is fixed, the same command "
+                f"resumes, and runs them again. The last failure was: {outcome}"
+            )
+
+
+def _header(rows: InputFile, results: ResultsFile) -> int:
+    """A run that resumes reads its table as it did before."""
+    if (earlier := results.earlier_input()) is None:
+        return rows.find_header()
+    return header if isinstance(header := earlier.get("header"), int) else FIRST_ROW
+
+
+def _report(output: Path, tally: Tally) -> Status:
+    note(f"{output}: {tally.rows - tally.failed:,} succeeded, {tally.failed:,} failed.")
+    if not tally.failed:
         return Status.OK
-    note(f"The first failure is on {results.first_failure}")
+    note(f"The first failure is on {tally.first_failure}")
+    if tally.to_retry:
+        note(f"{tally.to_retry:,} failed because of the machine. The same command runs those again.")
     return Status.INPUTS_FAILED
 
 

@@ -1,6 +1,7 @@
-"""Results go to stdout and everything else to stderr. No text is ever read as markup."""
+"""Results go to stdout and everything else to stderr. No text is ever read as markup or as a terminal's code."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from enum import IntEnum
 from modelyard.errors import PipelineError, StorageError
 
 LOG_INTERVAL = 30.0  # seconds
+_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")  # all but the tab
 
 Report = Callable[[float, float | None], None]
 
@@ -22,7 +24,15 @@ class Status(IntEnum):
     INPUTS_FAILED = 3
 
 
+def printable(text: str) -> str:
+    """One line, with its control characters spelled as in Python."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def emit(text: str, *, end: str = "\n") -> None:
+    """A file or a pipe gets the text exactly."""
+    if sys.stdout.isatty():
+        text = "\n".join(map(printable, text.split("\n")))
     try:
         print(text, end=end, flush=True)
     except BrokenPipeError:
@@ -32,8 +42,8 @@ def emit(text: str, *, end: str = "\n") -> None:
         raise StorageError(f"Cannot write to stdout: {error.strerror}.") from error
 
 
-def note(text: str, *, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
+def note(*lines: str, end: str = "\n") -> None:
+    print(*map(printable, lines), sep="\n", end=end, file=sys.stderr, flush=True)
 
 
 def emit_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -43,8 +53,8 @@ def emit_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*row)
-    console = Console(markup=False, emoji=False, width=sys.maxsize)
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, emoji=False, color_system=None, width=sys.maxsize)
     with console.capture() as captured:
         console.print(table)
     emit("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from modelyard.cli.console import Status, emit, note, progress, to_json
+from modelyard.cli.console import Status, emit, note, printable, progress, to_json
 from modelyard.cli.formats import Format
 from modelyard.cli.sources import Source, plan_targets
 from modelyard.errors import InputError, ModelyardError, StorageError
@@ -35,7 +35,7 @@ def print_results(pipe: "Pipeline", sources: Sequence[Source], form: Format) -> 
             if form is Format.JSON:
                 emit(to_json({"input": source.name, "error": str(outcome)}))
         elif not live:
-            label = f"{source.name}: " if form is Format.TEXT else ""
+            label = f"{printable(source.name)}: " if form is Format.TEXT else ""
             emit(label + form.render(source.name, outcome), end="")
     return status
 

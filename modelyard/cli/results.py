@@ -1,36 +1,57 @@
-"""The output of a file run: a line of JSON for each row, and beside it a manifest that says which run it is.
+"""The output of a file run: a line of JSON for each row, in order.
 
-The lines are the only record of progress, so a kill at any moment leaves nothing that could disagree with them.
+The lines are the only record of progress, so a kill at any moment leaves nothing that could disagree with them. A row
+that runs again gets its new line in a journal, which `settle` merges into the output in one step.
 """
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
 from modelyard.cli.console import to_json
-from modelyard.cli.rows import Row
+from modelyard.cli.lines import Row
+from modelyard.cli.manifest import START_AFRESH, Manifest
 from modelyard.errors import ConfigError, ModelyardError, PipelineError, StorageError, os_errors_as
+from modelyard.files import staged_file
 
-FORMAT_VERSION = 1
-MANIFEST_SUFFIX = ".run.json"
-_START_AFRESH = "Choose another --output, or delete that one to start again."
+Record = dict[str, Any]
+
+RETRY = "retry"  # the key that marks an error as not final
+
+
+@dataclass
+class Tally:
+    """What the output holds."""
+
+    rows: int = 0
+    size: int = 0  # in bytes, of the whole lines
+    failed: int = 0
+    to_retry: int = 0  # of those that failed
+    first_failure: str | None = None
+
+    def add(self, record: Record, line: bytes) -> None:
+        self.rows += 1
+        self.size += len(line)
+        if "error" in record:
+            self.failed += 1
+            self.to_retry += RETRY in record
+            self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"
 
 
 class ResultsFile:
-    """Call `resume`, then `start`, then `append` for each row that is left. Only the last two write."""
+    """Call `resume`, which only reads, then `start`, and then `put` for each row that runs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = path.with_name(path.name + MANIFEST_SUFFIX)
-        self.written = 0
-        self.failed = 0
-        self.first_failure: str | None = None
-        self._size = 0  # of the whole lines
+        self.manifest = Manifest(path)
+        self.tally = Tally()
+        self._journal = path.with_name(f".{path.name}.retried")
 
     def locked(self) -> AbstractContextManager[Any]:
         """Keep other runs out. The system frees the lock when its holder dies."""
@@ -43,92 +64,133 @@ class ResultsFile:
             except Timeout:
                 raise StorageError(f"Another run is writing {self.path}. Wait for it, or stop it.") from None
 
-    def resume(self, rows: Iterator[Row], source: Mapping[str, Any]) -> None:
-        """Count the lines that an earlier run wrote, making sure that they answer the first of `rows`."""
+    def earlier_input(self) -> dict[str, Any] | None:
+        """How an earlier run read its input, if one wrote anything."""
         with self._plain_errors():
-            if not self.path.exists() or not self.path.stat().st_size:
-                return
-            self._require_same("input", source)
-            with self.path.open("rb") as file:
-                for line in file:
-                    row = next(rows, None)
-                    if row is None or not self._accept(line, row):
-                        raise ConfigError(
-                            f"Line {self.written + 1} of {self.path} is not what this run wrote. {_START_AFRESH}"
-                        )
+            return self.manifest.read("input") if self.path.exists() and self.path.stat().st_size else None
+
+    def resume(self, rows: Iterable[Row], source: Mapping[str, Any]) -> None:
+        """Count the lines that an earlier run wrote, making sure that they answer the first of `rows`."""
+        if self.earlier_input() is None:
+            return
+        rows = iter(rows)
+        with self._plain_errors(), self.path.open("rb") as file:
+            self.manifest.require_same("input", source)
+            for line in file:
+                row = next(rows, None)
+                if row is None or not self._accept(line, row):
+                    raise ConfigError(
+                        f"Line {self.tally.rows + 1} of {self.path} is not what this run wrote. {START_AFRESH}"
+                    )
 
     def start(self, source: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """Write the manifest of a new run, or check that of an earlier one. Drop a line that a kill tore."""
+        """Write the manifest of a new run, or check that of an earlier one. Tidy what a kill left."""
         with self._plain_errors():
-            if self.written:
-                self._require_same("config", config)
-            with self.path.open("ab") as file:
-                file.truncate(self._size)  # first: an empty output needs no manifest, so a torn one does no harm
-            if not self.written:
-                manifest = {"format_version": FORMAT_VERSION, "input": source, "config": config}
-                with self.manifest.open("w", encoding="utf-8") as text:
-                    print(to_json(manifest), file=text, flush=True)
-                    os.fsync(text.fileno())
+            if self.tally.rows:
+                self.manifest.require_same("config", config)
+                with self._opened(torn=True) as file:
+                    file.truncate(self.tally.size)
+            else:
+                self.path.write_bytes(b"")  # first: an empty output needs no manifest, so a torn one does no harm
+                self._journal.unlink(missing_ok=True)
+                self.manifest.write(source, config)
+        self.settle()
 
-    def append(self, row: Row, outcome: object) -> None:
-        """Record a row's result, or the ModelyardError that took its place."""
-        head = {"index": self.written, "line": row.line, "input": row.value}
-        if isinstance(outcome, ModelyardError):
-            outcome.index = None  # it counts from the start of a call, not of the file
-            record = head | {"error": str(outcome)}
-        else:
-            record = head | {"result": outcome}
-        try:
-            line = to_json(record)
-        except PipelineError as error:
-            record = head | {"error": str(error)}
-            line = to_json(record)
-        with self._plain_errors(), self.path.open("ab") as file:
-            file.write(f"{line}\n".encode())
-        self._count(record)
+    def records(self) -> Iterator[Record]:
+        with self._opened() as file:
+            yield from map(json.loads, file)
 
-    def _count(self, record: Mapping[str, Any]) -> None:
-        self.written += 1
-        if "error" in record:
-            self.failed += 1
-            self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"
+    def put(self, index: int, row: Row, outcome: object, *, final: bool) -> None:
+        """Record a row's result, or the ModelyardError that took its place. Between two `settle`s, indices rise."""
+        record, line = _record_of(index, row, outcome, final=final)
+        with self._opened() as file:
+            if index < self.tally.rows:
+                with self._journal.open("ab") as journal:
+                    journal.write(line)
+            else:
+                file.seek(0, os.SEEK_END)
+                file.write(line)
+                self.tally.add(record, line)
+
+    def settle(self) -> None:
+        """Put the journal's lines in the places of the old ones, and everything on the disk."""
+        with self._opened() as file:
+            os.fsync(file.fileno())
+            if not self._journal.exists():
+                return
+        tally = Tally()
+        with staged_file(self.path) as staging, staging.open("wb") as merged, self._opened() as file:
+            retried = self._retried()
+            newer = next(retried, None)
+            for line in file:
+                record = json.loads(line)
+                if newer and newer[0]["index"] == record["index"]:
+                    (record, line), newer = newer, next(retried, None)
+                merged.write(line)
+                tally.add(record, line)
+            retried.close()
+        self.tally = tally
+        with self._plain_errors():
+            self._journal.unlink()
+
+    def _retried(self) -> Generator[tuple[Record, bytes]]:
+        """The journal, up to a line that a kill or a power cut tore."""
+        with self._journal.open("rb") as journal:
+            for line in journal:
+                if (record := _parsed(line)) is None:
+                    return
+                yield record, line
+
+    @contextmanager
+    def _opened(self, *, torn: bool = False) -> Iterator[BinaryIO]:
+        """The output, if it is still as this run left it. With `torn`, part of another line may follow."""
+        lost = StorageError(
+            f"{self.path} was deleted, moved or changed during the run. The same command goes on from what is there."
+        )
+        with self._plain_errors():
+            if not self.path.exists():
+                raise lost
+            with self.path.open("r+b") as file:
+                size = os.fstat(file.fileno()).st_size
+                if size < self.tally.size or (size > self.tally.size and not torn):
+                    raise lost
+                yield file
 
     def _accept(self, line: bytes, row: Row) -> bool:
         if not line.endswith(b"\n"):
             # A kill tears the last line, and a power cut may pad it with zeros.
-            opening = b'{"index":%d,' % self.written
+            opening = b'{"index":%d,' % self.tally.rows
             return opening.startswith(line.rstrip(b"\0")[: len(opening)])
-        try:
-            record = json.loads(line)
-            stored = record["index"], record["line"], record["input"]
-        except (ValueError, LookupError, TypeError, RecursionError):
+        record = _parsed(line)
+        if record is None or (record["index"], record["line"]) != (self.tally.rows, row.line):
             return False
-        if to_json(stored) != to_json((self.written, row.line, row.value)):
+        # A row that an earlier release could not read may have another value now.
+        if "error" not in record and to_json(record["input"]) != to_json(row.value):
             return False
-        self._count(record)
-        self._size += len(line)
+        self.tally.add(record, line)
         return True
-
-    def _require_same(self, section: str, current: Mapping[str, Any]) -> None:
-        try:
-            manifest = json.loads(self.manifest.read_bytes())
-            version = manifest["format_version"]
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
-            raise ConfigError(
-                f"{self.path} exists, and no {self.manifest.name} says that modelyard wrote it. {_START_AFRESH}"
-            ) from None
-        if version != FORMAT_VERSION:
-            raise ConfigError(f"{self.path} has format {version}, from a newer modelyard. Upgrade to resume it.")
-        if changes := list(_changes(section, manifest.get(section), json.loads(to_json(current)))):
-            raise ConfigError(f"{self.path} comes from a different run: {'; '.join(changes)}. {_START_AFRESH}")
 
     def _plain_errors(self) -> AbstractContextManager[None]:
         return os_errors_as(StorageError, f"Cannot write {self.path}", "Once that is fixed, the same command resumes.")
 
 
-def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in sorted(old.keys() | new.keys()):
-            yield from _changes(f"{path}.{key}", old.get(key), new.get(key))
-    elif old != new:
-        yield f"{path} was {to_json(old)} and is now {to_json(new)}"
+def _record_of(index: int, row: Row, outcome: object, *, final: bool) -> tuple[Record, bytes]:
+    record: Record = {"index": index, "line": row.line, "input": row.value}
+    if isinstance(outcome, ModelyardError):
+        outcome.index = None  # it counts from the start of a call, not of the file
+        record |= {"error": str(outcome).encode(errors="replace").decode()} | ({} if final else {RETRY: True})
+    else:
+        record["result"] = outcome
+    try:
+        return record, f"{to_json(record)}\n".encode()
+    except PipelineError as error:
+        return _record_of(index, row, error, final=True)
+
+
+def _parsed(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    is_whole = line.endswith(b"\n") and isinstance(record, dict) and record.keys() >= {"index", "line", "input"}
+    return record if is_whole else None

@@ -63,6 +63,10 @@ def run(
     column: Annotated[
         str | None, typer.Option("--column", metavar="NAME", help="The column or field of --input to use.")
     ] = None,
+    header: Annotated[
+        int | None, typer.Option("--header", metavar="LINE", min=0, help="The line of a table's header; 0 for none.")
+    ] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the failed rows of --input again.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")] = False,
     ray: Annotated[
         str | None,
@@ -84,6 +88,7 @@ def run(
 
     if source is None:
         _refuse(column is not None or ray is not None, "--column and --ray need --input FILE.")
+        _refuse(header is not None or retry_failed, "--header and --retry-failed need --input FILE.")
         _refuse(overwrite and output is None, "--overwrite needs --output.")
         with open_pipeline(target, model, settings) as pipe:
             if suffixes := task_named(pipe.task).input.suffixes:
@@ -98,16 +103,14 @@ def run(
     _refuse(bool(inputs), "give inputs as arguments or with --input, not both.")
     _refuse(form not in (None, Format.JSON), f"--input writes JSONL, not {form}.")
     _refuse(overwrite, "--input resumes its output, and never replaces it. Delete that file to start again.")
-    from modelyard.cli.batch import in_this_process, input_fields, run_file
+    from modelyard.cli.batch import input_fields, run_file
+    from modelyard.cli.columns import Wanted
+    from modelyard.cli.runners import in_this_process, on_ray
 
     keywords = pipeline_keywords(target, model, settings)
-    if ray is None:
-        start = in_this_process(keywords)
-    else:
-        from modelyard.cli.batch import on_ray
-
-        start = on_ray(keywords, ray, resources)
-    raise typer.Exit(run_file(start, source, output, column=column, chat=chat, fields=input_fields(keywords)))
+    start = in_this_process(keywords) if ray is None else on_ray(keywords, ray, resources)
+    wanted = Wanted(column, input_fields(keywords))
+    raise typer.Exit(run_file(start, source, output, wanted, header=header, chat=chat, retry_failed=retry_failed))
 
 
 def _run_on_texts(pipe: "Pipeline", inputs: list[str] | None, *, chat: bool, as_json: bool) -> Status:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import typer
 
-from modelyard.cli.console import note
+from modelyard.cli.console import note, printable
 from modelyard.cli.formats import Format
 from modelyard.errors import StorageError, os_errors_as
 
@@ -107,4 +107,4 @@ def _key(path: Path) -> str:
 
 
 def _refusal(message: str) -> typer.BadParameter:
-    return typer.BadParameter(message, param_hint="--output")
+    return typer.BadParameter(printable(message), param_hint="--output")

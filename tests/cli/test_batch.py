@@ -106,7 +106,8 @@ def test_a_running_run_keeps_others_out_and_a_killed_one_resumes(cli: Cli, spawn
         (lambda: MANIFEST.write_text("[]"), [], "no out.jsonl.run.json"),
         (lambda: replace(MANIFEST, '"format_version":1', '"format_version":2'), [], "newer modelyard"),
         (lambda: OUTPUT.write_text("my notes"), [], "Line 1 of"),
-        (lambda: replace(OUTPUT, '"input":"fail"', '"input":"other"'), [], "Line 3 of"),
+        (lambda: replace(OUTPUT, '"input":"你好"', '"input":"other"'), [], "Line 1 of"),
+        (lambda: replace(OUTPUT, '"line":4', '"line":3'), [], "Line 3 of"),
         (lambda: None, ["--output", "./in.jsonl"], "both the input and the output"),
         (lambda: None, ["--output", "."], "regular file"),
         (lambda: None, ["--output", "in.jsonl/out.jsonl"], "Cannot write"),
@@ -164,7 +165,34 @@ def test_memory_does_not_grow_with_the_file(run: Cli) -> None:
 
 
 def test_an_input_that_changes_during_the_run_is_reported(run: Cli, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("modelyard.cli.results.ResultsFile._count", lambda *_: INPUT.write_text('"other"\n'))
+    monkeypatch.setattr("modelyard.cli.results.ResultsFile.settle", lambda *_: INPUT.write_text('"other"\n'))
     status, _, err = run()
     assert status == 1
     assert "in.jsonl changed during the run" in err
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "said", "inputs"),
+    [
+        ("Survey\nid,text\n1,a", [], "the column 'text' of the header on line 2.\n", ["a"]),
+        ("a\nb", [], "the column 'a' of the header on line 1. If that line is not the header, pass --header", ["b"]),
+        ("a\nb", ["--header", "0"], "the column '1' of the first row.\n", ["a", "b"]),
+    ],
+)
+def test_a_run_says_which_line_and_column_it_took_and_resumes_with_them(cli, echo, content, flags, said, inputs):
+    Path("in.csv").write_text(content)
+    run = partial(cli, "run", echo, "-i", "in.csv", "-o", OUTPUT)
+    assert f"in.csv: reading {said}" in run(*flags).err
+    assert [record["input"] for record in records()] == inputs
+    assert f"Resuming: {len(inputs)} of {len(inputs)}" in run().err
+    assert run("--header", 1 if flags else 0).status == 1
+
+
+def test_a_table_that_the_first_release_began_is_read_as_it_was(cli, echo):
+    Path("in.csv").write_text("Survey\n\ntext\na\n")
+    run = partial(cli, "run", echo, "-i", "in.csv", "-o", OUTPUT)
+    run("--header", 1)
+    assert json.loads(MANIFEST.read_text())["input"].keys() == {"sha256", "column", "chat"}
+    OUTPUT.write_text(OUTPUT.read_text().splitlines(keepends=True)[0])
+    assert run().status == 0
+    assert [record["input"] for record in records()] == ["text", "a"]

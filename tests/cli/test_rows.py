@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from modelyard.cli import rows
-from modelyard.cli.rows import Row, file_rows
+from modelyard.cli import lines
+from modelyard.cli.columns import Wanted
+from modelyard.cli.lines import Row
+from modelyard.cli.rows import InputFile
 from modelyard.errors import InputError
 
 TEXTS = ['Hi, "you"; 你好', "Bye\u2028now"]
@@ -23,9 +25,10 @@ def _in_empty_folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
 
 
-def read(name: str, content: str | bytes, column: str | None = None) -> list[Row]:
+def read(name: str, content: str | bytes, column: str | None = None, header: int | None = None) -> list[Row]:
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(file_rows(Path(name), column))
+    found = InputFile(Path(name), Wanted(column)).find_header()
+    return list(InputFile(Path(name), Wanted(column), found if header is None else header))
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -58,6 +61,7 @@ def test_which_part_of_a_json_line_is_the_input(line: str, column: str | None, v
         ("a.txt", b"caf\xe9", "not UTF-8"),
         ("a.txt", b"x" * 2500, "longer than 1,000"),
         ("a.jsonl", b'{"text": ', "Invalid JSON"),
+        ("a.jsonl", b"[", "one whole value on each line"),
         ("a.jsonl", b'"\\ud800"', "Invalid JSON"),
         ("a.jsonl", b"[" * 300 + b"]" * 300, "recursion limit"),
         ("a.jsonl", b'{"text": null}', "null"),
@@ -71,7 +75,7 @@ def test_which_part_of_a_json_line_is_the_input(line: str, column: str | None, v
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_row_costs_only_itself(name: str, bad: bytes, message: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(rows, "MAX_LINE", 1000)
+    monkeypatch.setattr(lines, "MAX_LINE", 1000)
     head, good = {"a.txt": (b"", b"ok"), "a.jsonl": (b"", b'"ok"'), "a.csv": (b"id,text", b"1,ok")}[name]
     first, second, *rest = read(name, b"\n".join([head, good, bad, good, good]))
     assert [first, *rest] == [Row(2, "ok"), Row(4, "ok"), Row(5, "ok")]
@@ -85,7 +89,9 @@ def test_a_bad_row_costs_only_itself(name: str, bad: bytes, message: str, monkey
         ("a.csv", "id,question\n1,a", None, "--column.*'id', 'question'"),
         ("a.csv", "id,question\n1,a", "qestion", "Did you mean 'question'"),
         ("a.csv", "text,text\na,b", "text", "Rename one"),
-        ("a.csv", "My title,\nid,text\n1,a", None, "header, on line 1, has 'My title'"),
+        ("a.csv", "My title,\nid,ask\n1,a", None, "header on line 1 has 'My title'.*--header LINE"),
+        ("a.csv", "id,ask\n1,text", None, "header on line 1 has 'id', 'ask'"),
+        ("a.csv", "sep=;\n", None, "no inputs"),
         ("a.csv", "text\na".encode("utf-16"), None, "not UTF-8"),
         ("a.txt", "a", "text", "no columns"),
         ("a.json", '["a"]', None, r"\.jsonl"),
@@ -107,3 +113,33 @@ def test_an_open_quote_leaves_the_rows_after_it_as_they_are() -> None:
 def test_a_broken_quote_in_every_row_takes_linear_time() -> None:
     found = read("a.csv", "id,text\n" + 'x",y,"z\n' * 50_000)
     assert [row.line for row in found if "Broken quoting" in row.error] == list(range(2, 50_002))
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "header"),
+    [
+        ("sep=;\nid;text\n1;a, b\n2;c", None, None),
+        ('\ufeff"SEP=|"\r\nid,no|text\r\n1|a, b\r\n2|c', None, None),
+        ('Spring survey,,\n,,\nid,text,score\n1,"a, b",2\n2,c,3', None, None),
+        ('# Source: "us\n# Date: May, 2020\nid;ask;score\n1;a, b;2\n2;c;3', "ask", None),
+        ('Details,,Values\nid,text,score\n1,"a, b",2\n2,c,3', None, None),
+        ("sep=;\nSurvey\nid;text\n1;a, b\n2;c", None, None),
+        ('Spring survey\n\ntext\n"a, b"\nc', None, None),
+        ("text\na, b\nc", None, None),  # as saved where the delimiter is a semicolon
+        ('Spring survey\n\nquestion\n"a, b"\nc', None, 3),
+        ('"a, b"\nc', None, 0),
+        ("1;a, b;\n2;c;", "2", 0),
+    ],
+)
+def test_a_table_gives_the_rows_that_a_spreadsheet_shows(content: str, column: str | None, header: int | None) -> None:
+    assert [(row.value, row.error) for row in read("a.csv", content, column, header)] == [("a, b", None), ("c", None)]
+
+
+def test_a_value_that_spells_a_default_name_is_no_header() -> None:
+    assert [row.value for row in read("a.csv", "word\napple\ntext\npear")] == ["apple", "text", "pear"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.csv", "no row from line 9"), ("a.txt", "Leave out --header")])
+def test_a_header_that_cannot_be_is_refused(name: str, message: str) -> None:
+    with pytest.raises(InputError, match=message):
+        read(name, "text\na", header=9)

@@ -11,6 +11,9 @@ from modelyard.errors import InputError, warn
 from modelyard.pipelines import Pipeline
 from modelyard.registry import PIPELINES
 
+SCRIPT: dict[str, list[Any]] = {}  # for an input: what to raise, or to call, in each of its next runs
+RUNS: list[Any] = []
+
 
 class Toy(Pipeline):
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -24,6 +27,11 @@ class Toy(Pipeline):
 class Echo(Toy):
     def forward(self, inputs: Any, **options: Any) -> Any:
         value = inputs["value"]
+        RUNS.append(str(value)[:20])
+        if steps := SCRIPT.get(str(value)):
+            if isinstance(step := steps.pop(0), BaseException):
+                raise step
+            step()
         if value == "fail":
             raise InputError("[red]No[/] good.")
         if value == "warn":

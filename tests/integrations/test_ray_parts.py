@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from modelyard.errors import ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError
+from modelyard.errors import Blame, ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError, blame_for
 from modelyard.integrations.ray import start_local
 from modelyard.integrations.ray.cluster import Request, place
 from modelyard.integrations.ray.layouts import Columns, Pickles
 from modelyard.integrations.ray.worker import Ledger, Recipe
+from modelyard.pipelines.items import Failure
 from tests.isolation import run_python
 
 CPUS = [{"CPU": 4.0}, {"CPU": 3.0}]
@@ -102,6 +103,13 @@ def test_an_outcome_that_cannot_be_unpickled_costs_only_its_row():
     assert good == {"a": 1}
     assert isinstance(lock, ModelyardError)
     assert (isinstance(own, ModelyardError), str(own)) == (True, "No good.")
+
+
+def test_an_error_still_tells_whose_fault_it_is_after_its_way_from_the_worker():
+    no_memory = Failure(MemoryError()).at(None)
+    layout, errors = Pickles(), [InputError("No."), no_memory, PipelineError("Odd.")]
+    found = layout.read(layout.write(next(layout.blocks("abc", 3)), errors))
+    assert list(map(blame_for, found)) == [Blame.INPUT, Blame.MACHINE, Blame.UNKNOWN]
 
 
 @pytest.mark.parametrize("order", [(0, 2, 1), (0, 0, 1, 2), (1, 2)], ids=["swapped", "doubled", "lost"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from modelyard import build_pipeline
-from modelyard.errors import ConfigError, ModelError, PipelineError
+from modelyard.errors import ConfigError, MachineError, ModelError, PipelineError
 from modelyard.models.backends.ranks.worker import pack
 from tests.checkpoints import CORPUS, save_causal
 from tests.generation.helpers import (
@@ -68,7 +68,7 @@ def test_a_dropped_stream_frees_its_slot_and_a_dead_rank_fails_only_the_requests
     assert split.model.engine.active == 1
     pids = split.model.ranks.pids
     os.kill(pids[1], signal.SIGKILL)
-    with pytest.raises(ModelError, match="Rank 1 was killed"):
+    with pytest.raises(MachineError, match="Rank 1 was killed"):
         list(broken)
     assert_gone(pids)
     assert split("Hi", max_new_tokens=8) == expected

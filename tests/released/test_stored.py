@@ -74,8 +74,8 @@ def assert_as_released(pipe, case):
     assert_holds(plain(pipe.config), case["config"], "config")
 
 
-def run_again(root, name):
-    command = [sys.executable, "-m", "modelyard", *read(root / f"{name}.json")["arguments"]]
+def run_again(root, name, *more):
+    command = [sys.executable, "-m", "modelyard", *read(root / f"{name}.json")["arguments"], *more]
     environment = {**os.environ, "PYTHONPATH": str(Path(modelyard.__file__).parents[1])}
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, encoding="utf-8", timeout=120)
     assert done.returncode == 0, done.stderr
@@ -118,6 +118,16 @@ def test_a_half_done_batch_run_resumes(root):
     output = (root / "half.jsonl").read_text()
     assert output.startswith(done)
     assert_holds(lines(output), lines((root / "whole.jsonl").read_text()))
+
+
+@pytest.mark.parametrize("release", ARCHIVES)
+def test_the_failed_rows_of_a_batch_run_are_retried(root):
+    whole, torn = lines((root / "whole.jsonl").read_text()), (root / "half.jsonl").read_bytes()
+    failed = {**{key: whole[1][key] for key in ("index", "line", "input")}, "error": "Rank 1 was killed by SIGKILL."}
+    (root / "half.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in (whole[0], failed, whole[2])))
+    run_again(root, "batch", "--retry-failed")
+    assert_holds(lines((root / "half.jsonl").read_text()), whole)
+    (root / "half.jsonl").write_bytes(torn)
 
 
 @pytest.mark.parametrize("release", ARCHIVES)

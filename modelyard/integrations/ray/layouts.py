@@ -10,7 +10,16 @@ import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowPythonObjectArray
 
-from modelyard.errors import ConfigError, ModelyardError, PipelineError, suggest
+from modelyard.errors import (
+    Blame,
+    ConfigError,
+    InputError,
+    MachineError,
+    ModelyardError,
+    PipelineError,
+    blame_for,
+    suggest,
+)
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -67,8 +76,7 @@ class Pickles:
         return list(map(pickle.loads, batch["value"].to_pylist()))
 
     def write(self, batch: Any, outcomes: list[Any]) -> Any:
-        # A plugin's error class may have a constructor that unpickling cannot call.
-        values = (ModelyardError(str(each)) if isinstance(each, ModelyardError) else each for each in outcomes)
+        values = (_plain_error(each) if isinstance(each, ModelyardError) else each for each in outcomes)
         return pa.table({"number": batch["number"], "value": pa.array(map(_pickled, values), pa.large_binary())})
 
     def in_order(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -79,6 +87,12 @@ class Pickles:
                 raise PipelineError(f"Ray's results were out of order after {done:,} rows. Run again to resume.")
             done += len(batch)
             yield from self.read(batch)
+
+
+def _plain_error(error: ModelyardError) -> ModelyardError:
+    """A pickle loses an error's causes, and may be unable to call the constructor of a plugin's class."""
+    kinds = {Blame.INPUT: InputError, Blame.MACHINE: MachineError, Blame.UNKNOWN: ModelyardError}
+    return kinds[blame_for(error)](str(error))
 
 
 def _pickled(value: Any) -> bytes:

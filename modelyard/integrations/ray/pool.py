@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from modelyard.config import check
-from modelyard.errors import ConfigError, ModelError, ModelyardError, PipelineError
+from modelyard.errors import ConfigError, MachineError, ModelyardError, PipelineError
 from modelyard.integrations.ray.cluster import Request, import_ray, place, start_local
 from modelyard.integrations.ray.worker import Ledger, PipelineActor, Recipe, resolved_config
 
@@ -81,12 +81,13 @@ class Pool:
             **self._resources,
         )
 
-    def outcomes(self, inputs: Iterable[Any], count: int) -> Generator[Any]:
-        """The result or error of each input, in order. There are about `count` inputs."""
+    def outcomes(self, inputs: Iterable[Any], count: int, *, alone: bool = False) -> Generator[Any]:
+        """The result or error of each input, in order. There are about `count`. With `alone`, none shares a batch."""
         from modelyard.integrations.ray.layouts import Pickles
 
         layout, actors = Pickles(), min(self._placement.actors, count)
-        size = max(1, min(ROWS_PER_CALL, count // (4 * actors or 1)))  # a few long inputs are shared out too
+        most = 1 if alone else ROWS_PER_CALL
+        size = max(1, min(most, count // (4 * actors or 1)))  # a few long inputs are shared out too
         # The object store spills to disk, so the driver holds one block at a time.
         if not (blocks := list(map(self._ray.put, layout.blocks(inputs, size)))):
             return
@@ -98,7 +99,7 @@ class Pool:
         try:
             yield from layout.in_order(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
         except self._ray.exceptions.RayError as error:
-            raise PipelineError(f"Ray stopped the job: {error}") from error
+            raise PipelineError(f"Ray stopped the job, which the same command resumes: {error}") from error
 
     def _try(self, recipe: Recipe) -> dict[str, Any]:
         trial = self._ray.remote(max_calls=1, max_retries=1, **self._resources)(resolved_config)
@@ -109,4 +110,4 @@ class Pool:
                 raise error.cause from None
             raise
         except self._ray.exceptions.RayError as error:
-            raise ModelError(f"A Ray worker died while it loaded the pipeline: {error}") from error
+            raise MachineError(f"A Ray worker died while it loaded the pipeline: {error}") from error

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from modelyard.config import read_config
-from modelyard.errors import ModelyardError, PipelineError
+from modelyard.errors import MachineError, ModelyardError
 from modelyard.integrations.ray.cluster import Placement, import_ray
 from modelyard.pipelines import Pipeline, build_pipeline
 from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
@@ -130,7 +130,7 @@ class PipelineActor:
         self._ledger.release.remote(self._id)
         if len(inputs) > 1:
             return [outcome for value in inputs for outcome in self._run([value])]
-        return [PipelineError(f"The worker died {MAX_DEATHS} times on this input. It may need more memory.")]
+        return [MachineError(f"The worker died {MAX_DEATHS} times on this input. It may need more memory.")]
 
 
 def resolved_config(recipe: Recipe, placement: Placement) -> dict[str, Any]:

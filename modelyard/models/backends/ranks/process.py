@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from modelyard.errors import ModelError
+from modelyard.errors import MachineError
 from modelyard.models.backends.ranks.worker import Fault, Whereabouts
 
 PROBE_SECONDS = 2
@@ -138,15 +138,15 @@ def _watching(process: RankProcess, timeout: float) -> Iterator[None]:
     except BlockingIOError:
         raise _hung([process], timeout) from None
     except (EOFError, OSError):
-        raise ModelError(f"Rank {process.rank} {process.ending()}. The next call starts the ranks again.") from None
+        raise MachineError(f"Rank {process.rank} {process.ending()}. The next call starts the ranks again.") from None
 
 
-def _hung(silent: Sequence[RankProcess], timeout: float) -> ModelError:
+def _hung(silent: Sequence[RankProcess], timeout: float) -> MachineError:
     """Ranks that wait for a hung one are silent too, but they have entered a collective that it has not."""
     found = {process.rank: process.whereabouts() for process in silent}
     least = min(each.collectives for each in found.values())
     names = " and ".join(f"{rank} ({each.place})" for rank, each in found.items() if each.collectives == least)
-    return ModelError(
+    return MachineError(
         f"Rank {names} gave no answer in {timeout:g} seconds. The next call starts the ranks again. "
         f"If the work takes longer, set {TIMEOUT_VARIABLE}."
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelyard.errors import ModelError
+from modelyard.errors import MachineError
 from modelyard.generation.decoder import Feed, Logits
 from modelyard.models.backends.ranks.group import Ranks
 
@@ -40,7 +40,7 @@ class Cache:
         tensor, length = self._tensors.get(chunk.sequence, self._empty), chunk.past + len(chunk.tokens)
         *leading, capacity, size = tensor.shape
         if capacity < chunk.past:
-            raise ModelError("The ranks were restarted while this request was under way. Send it again.")
+            raise MachineError("The ranks were restarted while this request was under way. Send it again.")
         if capacity < length:
             self._tensors[chunk.sequence] = grown = tensor.new_empty(*leading, length + GROWTH, size)
             grown[..., :capacity, :] = tensor

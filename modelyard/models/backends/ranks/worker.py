@@ -32,6 +32,8 @@ class Fault(NamedTuple):
         ours = (base for base in type(error).__mro__ if base.__module__ == errors.__name__)
         kind = next(ours, None) if isinstance(error, errors.ModelyardError) else None
         message = str(error) if kind else f"{type(error).__name__}: {error}"
+        if not kind and errors.blame_for(error) is errors.Blame.MACHINE:
+            kind = errors.MachineError
         return cls(kind, message, "".join(traceback.format_exception(error)))
 
     def error(self, rank: int, *, shared: bool) -> errors.ModelyardError:
