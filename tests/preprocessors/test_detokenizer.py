@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from modelyard.preprocessors.text.detokenizer import Detokenizer, stop_check
@@ -70,3 +70,21 @@ def test_any_tokens_give_the_same_text_singly_and_at_once(backend, tokens, stops
 
 def test_text_is_held_only_while_it_may_begin_a_stop_string(backend):
     assert deltas(backend, *split(backend, "", "1213"), stops=["124", "34"]) == ["", "", "12", "1", "3"]
+
+
+@settings(quick, max_examples=40, phases=[Phase.generate])
+@given(pieces=st.lists(PIECES, min_size=60, max_size=90), start=st.integers(30, 59), length=st.integers(1, 30))
+def test_a_stop_string_far_into_a_text_is_found_at_its_last_token(backend, pieces, start, length):
+    stop = "<" + "".join(pieces[start : start + length]) + pieces[0]
+    prompt, tokens = split(backend, "", "".join(pieces[:start]) + stop + "".join(pieces))
+    tokens[len(tokens) // 3 : len(tokens) // 3] = [1] * 40  # special tokens, which have no text
+    check, counts = stop_check(backend.decode, prompt, ["never", stop]), range(len(tokens))
+    expected = next(n for n in counts if stop in backend.decode(prompt + tokens[:n]))
+    assert next(n for n in counts if check(prompt + tokens[:n])) == expected
+
+
+def test_the_work_for_a_token_does_not_grow_with_the_text(backend):
+    decoded, tokens = [], backend.encode("The sea, 你好. " * 1000).ids
+    check = stop_check(lambda ids: decoded.append(len(ids)) or backend.decode(ids), [], [f"no {n}" for n in range(256)])
+    assert not any(check(tokens[:count]) for count in range(len(tokens) - 30, len(tokens)))
+    assert sum(decoded) < 30 * 200 < len(tokens)

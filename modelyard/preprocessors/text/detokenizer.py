@@ -6,6 +6,7 @@ Decode = Callable[[Sequence[int]], str]
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 16
+_CHARACTER_BYTES = 4  # at most, in UTF-8
 
 
 class Detokenizer:
@@ -54,14 +55,28 @@ class Detokenizer:
 
 
 def stop_check(decode: Decode, prompt: Sequence[int], stops: Sequence[str]) -> Callable[[Sequence[int]], bool]:
-    """A test of whether a sequence's continuation holds a stop string. It keeps no state, so beams can share it."""
-    context = _ending(decode, prompt)
+    """A test of whether a sequence's last token completes a stop string. It keeps no state, so beams can share it.
+
+    It decodes only as much of the end as a stop string can cover.
+    """
+    context, longest = _ending(decode, prompt), max(map(len, stops), default=0)
 
     def check(tokens: Sequence[int]) -> bool:
+        needed, count = longest + len(decode(tokens[-1:])) + 1, _CONTEXT_TOKENS
+        while count + _CHARACTER_BYTES <= len(tokens) - len(prompt):
+            if len(text := _last(decode, tokens, count)) > needed:
+                return any(stop in text for stop in stops)
+            count *= 2
         text = _after(decode, context, tokens[len(prompt) :])
         return any(stop in text for stop in stops)
 
     return check
+
+
+def _last(decode: Decode, tokens: Sequence[int], count: int) -> str:
+    """The text of about `count` last tokens, if a character starts there. That one may be wrong, and is left out."""
+    texts = (decode(tokens[-count - extra :]) for extra in range(_CHARACTER_BYTES))
+    return next((text[1:] for text in texts if not text.startswith(_BROKEN)), "")
 
 
 def _ending(decode: Decode, prompt: Sequence[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer. It is never changed after loading, so threads can share it."""
 
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -13,6 +14,8 @@ from modelyard.preprocessors.text.encoding import Cut, Encoding, Template
 from modelyard.preprocessors.text.tokenizer_files import default_settings, load_backend
 
 MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest contexts hold
+MAX_TOKENS = 4_000_000  # likewise, since a character can be four tokens
+_PIECE = 50_000  # characters
 
 
 class Tokenizer:
@@ -53,7 +56,7 @@ class Tokenizer:
 
     def split(self, text: str) -> Encoding:
         """A text's own tokens, with no special ones around them. Pass it on to use a text in many pairs."""
-        check_text(text, MAX_CHARACTERS)
+        self._check_size(text)
         return Encoding.of(self._backend.encode_batch([text], add_special_tokens=False)[0])
 
     def encoding(
@@ -137,8 +140,17 @@ class Tokenizer:
         return "".join(each if each in self.special_ids else "".join(map(str.lower, each)) for each in pieces)
 
     def _encode(self, backend: Any, text: str, add_special_tokens: bool) -> list[int]:
-        check_text(text, MAX_CHARACTERS)
+        self._check_size(text)
         return ids_of(backend, text, add_special_tokens=add_special_tokens)
+
+    def _check_size(self, text: str) -> None:
+        """Tokenising takes some 140 bytes for each token, so a text that may have too many is counted in pieces."""
+        check_text(text, MAX_CHARACTERS)
+        if len(text.encode()) > MAX_TOKENS:
+            pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+            counts = (len(ids_of(self._backend, piece, add_special_tokens=False)) for piece in pieces)
+            if any(total > MAX_TOKENS for total in itertools.accumulate(counts)):
+                raise InputError(f"The text has more than {MAX_TOKENS:,} tokens, which is the limit. Split it.")
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
