@@ -19,6 +19,8 @@ LISTING_TIMEOUT = 30.0
 class HuggingFaceRepository(RemoteRepository):
     hub = "Hugging Face"
     cache_variable = "HF_HOME"
+    authority_variable = "SSL_CERT_FILE"
+    wrong_answers = (errors.FileMetadataError,)
     revision: str
 
     def __init__(self, repo_id: str, revision: str | None, *, local_files_only: bool) -> None:
@@ -77,7 +79,8 @@ class HuggingFaceRepository(RemoteRepository):
     def _explain(self, error: BaseException) -> HubError:
         if isinstance(error, errors.LocalEntryNotFoundError):  # a download reports most failures as this
             error = error.__cause__ or error
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        response = error.response if isinstance(error, errors.HfHubHTTPError) else None
+        status = response.status_code if response is not None else None
         page = f"{constants.ENDPOINT}/{self.repo_id}"
         log_in = "run `hf auth login` or set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
@@ -88,6 +91,10 @@ class HuggingFaceRepository(RemoteRepository):
             return HubError(
                 f"Hugging Face has no model {self.repo_id}. Check the spelling; if it is private, {log_in}."
             )
+        if isinstance(error, errors.DisabledRepoError):
+            return HubError(f"{self.repo_id} has been disabled on the hub. See {page}.")
+        if response is not None and status == 401 and "Authorization" in response.request.headers:
+            return HubError(f"Hugging Face rejects your token (HTTP 401). It may have expired: {log_in}.")
         if status == 403:
             return HubError(
                 f"Access to {self.repo_id} is denied (HTTP 403). If it is gated, ask for access at {page}. "
@@ -99,4 +106,4 @@ class HuggingFaceRepository(RemoteRepository):
                 f"{constants.ENDPOINT} does not serve {self.repo_id} at {self._wanted!r} (HTTP {status}). "
                 f"Check the spelling; if it is private or gated, {log_in}."
             )
-        return self._unreachable(constants.ENDPOINT, error, status)
+        return self._failure(constants.ENDPOINT, error, status)

@@ -18,6 +18,8 @@ class ModelScopeRepository(RemoteRepository):
 
     hub = "ModelScope"
     cache_variable = "MODELSCOPE_CACHE"
+    authority_variable = "REQUESTS_CA_BUNDLE"
+    wrong_answers = (errors.FileIntegrityError,)
     revision: str
 
     def __init__(self, repo_id: str, revision: str | None, *, local_files_only: bool) -> None:
@@ -67,12 +69,14 @@ class ModelScopeRepository(RemoteRepository):
     def _explain(self, error: BaseException) -> HubError:
         if isinstance(error, errors.NotExistError):
             return self._not_found()
+        if isinstance(error, errors.AuthenticationError) and self._config.token:
+            return HubError("ModelScope rejects your token (HTTP 401). It may have expired: set MODELSCOPE_API_TOKEN.")
         if isinstance(error, errors.AuthenticationError | errors.PermissionDeniedError):
             return HubError(
                 f"{self.repo_id} is private or gated. Ask for access at {self._config.endpoint}/models/"
                 f"{self.repo_id}, then set MODELSCOPE_API_TOKEN."
             )
-        return self._unreachable(self._config.endpoint, error, getattr(error, "status_code", None))
+        return self._failure(self._config.endpoint, error, getattr(error, "status_code", None))
 
     def _not_found(self) -> HubError:
         if self.revision == "master":

@@ -21,6 +21,8 @@ class RemoteRepository(Repository):
 
     hub: str
     cache_variable: str
+    authority_variable: str
+    wrong_answers: tuple[type[Exception], ...]  # what its client raises for an answer that is not the hub's
     repo_id: str
 
     def _open(self, offline: HubError | None) -> None:
@@ -83,18 +85,32 @@ class RemoteRepository(Repository):
 
     def _not_cached(self, revision: str, switches: str) -> HubError:
         return HubError(
-            f"{self.repo_id} at {revision!r} is not in the {self.hub} cache, and downloads are off. "
-            f"Load it once without {switches}, or give a folder."
+            f"{self.repo_id} at {revision!r} is {'only partly' if self.files else 'not'} in the {self.hub} cache, "
+            f"and downloads are off. Load it once without {switches}, or give a folder."
         )
 
-    def _unreachable(self, endpoint: str, error: BaseException, status: int | None) -> HubError:
+    def _failure(self, endpoint: str, error: BaseException, status: int | None) -> HubError:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        is_busy = status is not None and (status == 429 or status >= 500)
-        advice = f"The hub is busy or down (HTTP {status}): try later" if is_busy else "Check the network and try again"
         return HubError(
             f"Cannot download {self.repo_id} from {self.hub} at {endpoint}, and the cache lacks it. "
-            f"{advice}, or give a folder. The failure was: {reason}"
+            f"{self._cause(error, status)}, or give a folder. The failure was: {reason}"
         )
+
+    def _cause(self, error: BaseException, status: int | None) -> str:
+        """What went wrong, and what to do about it."""
+        if status == 429:
+            return "The hub limits the rate of your requests (HTTP 429): log in, try later"
+        if status == 407 or "Proxy" in type(error).__name__ or "ProxyError" in str(error):
+            return "Your proxy refused, or cannot be reached: check HTTPS_PROXY"
+        if status is not None and status >= 500:
+            return f"The hub is busy or down (HTTP {status}): try later"
+        if status is not None:
+            return f"The hub refused the request (HTTP {status}): see the model's page and your account there"
+        if type(error).__name__ == "JSONDecodeError" or isinstance(error, self.wrong_answers):  # json's or simplejson's
+            return "The answer is damaged, or comes from a proxy or a network's login page: check those and try again"
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return f"Its TLS certificate is not trusted: name your network's authority in {self.authority_variable}"
+        return "Check the network and try again"
 
 
 def read_note(path: Path) -> str:

@@ -3,11 +3,12 @@
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
-from modelyard.errors import HubError
+from modelyard.errors import HubError, ModelError
 
 # No checkpoint nests deeper, and a training run's folder may hold a whole data set beside the model.
 MAX_DEPTH = 2
@@ -31,6 +32,16 @@ class Repository(ABC):
 
     listing_error: HubError | None = None
     """Why `files` has only the cached files, if so. Raise this where a file that the model needs is missing."""
+
+    @contextmanager
+    def needing_files(self) -> Iterator[None]:
+        """Where files are missing because the hub could not list them, say that first."""
+        try:
+            yield
+        except ModelError as error:
+            if self.listing_error and isinstance(error.__cause__, FileNotFoundError | None):
+                raise HubError(f"{self.listing_error} The cached files are not enough: {error}") from error
+            raise
 
     def notice(self, names: Iterable[str]) -> None:
         """Add those of these files that are in `folder` to `files`, since a folder's listing goes only so deep."""

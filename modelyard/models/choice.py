@@ -57,7 +57,7 @@ def choose_model(source: Source, task: str | None) -> Any:
             "Use a checkpoint in transformers' format, such as microsoft/resnet-50."
         )
     if kind is None:
-        raise ModelError(
+        raise source.repository.listing_error or ModelError(
             f"{name} is not a model folder: it has no {CONFIG_NAME} with a model_type, "
             f"and no {FILE_NAME} with a model.type."
         )

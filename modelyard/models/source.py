@@ -94,7 +94,9 @@ def find_graph(repository: Repository) -> str:
         name = posixpath.normpath(str(named))
         repository.notice([name])
         if name not in repository.files:
-            raise ModelError(f"{repository.source}: there is no file {named!r} within it. {suggest(name, graphs)}")
+            raise repository.listing_error or ModelError(
+                f"{repository.source}: there is no file {named!r} within it. {suggest(name, graphs)}"
+            )
     elif usual := graphs if len(graphs) == 1 else [name for name in _USUAL_GRAPHS if name in graphs]:
         name = usual[0]
     elif graphs:
@@ -104,7 +106,9 @@ def find_graph(repository: Repository) -> str:
             f"such as {hub}{repository.source}/{graphs[0]}, or as model_path in {CONFIG_NAME}."
         )
     else:
-        raise ModelError(f"{repository.source} holds no .onnx file. `modelyard export` makes them from weights.")
+        raise repository.listing_error or ModelError(
+            f"{repository.source} holds no .onnx file. `modelyard export` makes them from weights."
+        )
     repository.fetch([name])
     return name
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 from modelyard.errors import ConfigError, RegistryError, suggest
@@ -93,7 +94,8 @@ def _build_step(step: Any, task: str | None, repository: Repository | None) -> A
     defaults = offered(cls, model_dir=str(repository.folder)) if repository and "model_dir" not in step else {}
     if repository and defaults and hasattr(cls, "files"):
         repository.fetch(cls.files(repository))
-    return build_from_cfg({**step, "type": cls}, PREPROCESSORS, default_args=defaults)
+    with repository.needing_files() if repository else nullcontext():
+        return build_from_cfg({**step, "type": cls}, PREPROCESSORS, default_args=defaults)
 
 
 def _class_of(step: Mapping[str, Any], task: str | None) -> Any:

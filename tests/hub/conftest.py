@@ -55,6 +55,7 @@ def modelscope(loopback_only: None, tmp_path: Path, monkeypatch: pytest.MonkeyPa
         # The client backs off for up to half a minute before it reports a failure.
         monkeypatch.setattr("modelscope_hub._legacy_api.REPO_TREE_PAGE_MAX_ATTEMPTS", 1)
         monkeypatch.setattr("modelscope_hub._download.DOWNLOAD_RETRY_TIMES", 0)
+        monkeypatch.setattr("modelscope_hub._download.DOWNLOAD_INTEGRITY_RETRY_BACKOFF", 0)
         yield server
 
 

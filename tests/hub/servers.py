@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import ssl
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -49,6 +50,19 @@ class Hub(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def use_tls(self, certificate: Path) -> None:
+        """`certificate` holds the key too."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
+        accept = self._server.get_request
+
+        def secured():
+            connection, address = accept()
+            return context.wrap_socket(connection, server_side=True), address
+
+        self._server.get_request = secured
+        self.url = self.url.replace("http:", "https:")
 
     def stop(self) -> None:
         self._server.shutdown()
