@@ -83,6 +83,15 @@ def test_the_base_install_has_no_torch():
     assert base.isdisjoint({"torch", "transformers", "sentence-transformers", "modelscope", "ray", "fastapi"})
 
 
+@pytest.mark.parametrize("platform", ["linux-x86_64", "linux-aarch64", "darwin-arm64", "win32-AMD64", "win32-ARM64"])
+def test_no_extra_brings_a_second_wheel_of_onnx_runtime(platform):
+    where = dict(zip(("sys_platform", "platform_machine"), platform.split("-"), strict=True))
+    listed = "\n".join([SETUP["options"]["install_requires"], *SETUP["options.extras_require"].values()])
+    needs = [Requirement(line) for line in listed.splitlines() if line]
+    names = {need.name for need in needs if need.marker is None or need.marker.evaluate(where)}
+    assert len(names & {"onnxruntime", "onnxruntime-gpu"}) == 1
+
+
 @pytest.fixture(scope="module")
 def said(tiny_llama, tmp_path_factory):
     """What each use, and the import of each public module, says in a process that can import only the base install."""
