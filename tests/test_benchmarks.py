@@ -10,6 +10,7 @@ from benchmarks.engines import Entity, Query, by_query, pairs_of
 from benchmarks.harness import Reply
 from benchmarks.ratios import Comparison, Ratio
 from benchmarks.report import MET, MISSED, NO_WIN, NOISE, Table, Target, lead
+from benchmarks.suites import kills
 
 CONTROL = Ratio.of([0.95, 1.0, 1.02])
 
@@ -131,3 +132,15 @@ def test_a_suite_replaces_only_its_own_rows_of_the_readme(tmp_path, monkeypatch)
     assert (
         pages.README.read_text() == f"before\n<!-- speed -->\n{table}\n\nMeasured on a CPU.\n<!-- /speed -->\nafter\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("order", "once", "other"),
+    [((0, 1, 2), 2, 0), ((0, 1), 1, 0), ((0, 1, 2, 2), 1, 2), ((0, 2, 1), 0, 2), ((0, 1, 3), 1, 1), ((0, 1, 4), 1, 1)],
+    ids=["whole", "lost", "doubled", "swapped", "changed", "failed"],
+)
+def test_the_kills_suite_counts_every_way_to_spoil_an_output(order, once, other):
+    lines = [{"index": 0, "error": "Bad."}, *({"index": min(n, 2), "result": {"ids": [n]}} for n in (1, 2, 3))]
+    lines.append({"index": 2, "error": "Rank 1 died."})
+    counts = kills.compare([lines[n] for n in order], lines[:3], kills.Job([], 3, "ids"))
+    assert counts == {"Good rows": 2, "There once": once, "Other lines": other}

@@ -28,7 +28,8 @@ class Witness(Pipeline):
             while not (self.folder / "go").exists():
                 time.sleep(0.05)
         self.log("runs", inputs)
-        return {"echo": inputs, "threads": default_threads(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        place = {"threads": default_threads(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        return {"echo": inputs, "network": os.path.realpath("/proc/self/ns/net").rpartition("/")[2], **place}
 
     def log(self, name, value):
         with (self.folder / name).open("a") as file:
