@@ -9,8 +9,9 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from modelyard.preprocessors.audio.languages import LANGUAGES
-from modelyard.server.bodies import EventStream, Parameters, json_response, new_router
+from modelyard.server.bodies import Parameters, json_response, new_router
 from modelyard.server.errors import ApiError, naming
+from modelyard.server.events import EventStream
 from modelyard.server.served import Service, TheService, only
 from modelyard.subtitles import to_srt, to_vtt
 

@@ -9,9 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from modelyard.server import bounds
-from modelyard.server.bodies import Neutral, Parameters, merged
+from modelyard.server.bodies import Neutral, Parameters
 from modelyard.server.bounds import Limits
 from modelyard.server.errors import ApiError, naming
+from modelyard.server.events import merged
 from modelyard.server.served import Served
 
 FinishReason = Literal["stop", "length"]

@@ -6,9 +6,10 @@ from fastapi import Response
 from pydantic import BaseModel
 
 from modelyard.server import bounds
-from modelyard.server.bodies import ALSO_STREAMS, EventStream, Texts, json_response, new_router
+from modelyard.server.bodies import Texts, json_response, new_router
 from modelyard.server.choices import Answer, Choices, FinishReason, Generation
 from modelyard.server.errors import ApiError
+from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.served import TheService
 
 router = new_router("OpenAI")

@@ -13,9 +13,11 @@ from modelyard.errors import ModelyardError
 from modelyard.graphs.graph import Array
 from modelyard.models.sentence_head import normalize
 from modelyard.server import bounds
+from modelyard.server.batcher import Batcher
 from modelyard.server.bodies import Parameters, Texts, json_response, new_router
 from modelyard.server.errors import ApiError, naming
-from modelyard.server.served import Batcher, Metrics, Served, TheService
+from modelyard.server.metrics import Metrics
+from modelyard.server.served import Served, TheService
 
 router = new_router("OpenAI")
 

@@ -12,9 +12,10 @@ from modelyard.generation import GenerationOptions
 from modelyard.pipelines.items import is_one_input
 from modelyard.registry.tasks import task_named
 from modelyard.server import bounds
-from modelyard.server.bodies import ALSO_STREAMS, EventStream, Parameters, json_response, new_router, strings
+from modelyard.server.bodies import Parameters, json_response, new_router, strings
 from modelyard.server.bounds import Limits
 from modelyard.server.errors import ApiError, explain, naming, over_limit
+from modelyard.server.events import ALSO_STREAMS, EventStream
 from modelyard.server.served import Served, TheService, only
 from modelyard.tasks import Inputs
 

@@ -1,14 +1,11 @@
 """The pipelines that a server has, by name. Every call to one goes through here, and runs in a thread."""
 
-import asyncio
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from contextlib import aclosing, closing
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from modelyard.config import field_names
 from modelyard.errors import ConfigError, suggest
@@ -17,75 +14,14 @@ from modelyard.models import Generator as GeneratingModel
 from modelyard.pipelines import Pipeline
 from modelyard.registry.tasks import DECLARED, task_named
 from modelyard.runtime.cancellation import in_thread
+from modelyard.server.batcher import Batcher
 from modelyard.server.bodies import strings
 from modelyard.server.bounds import Limits
 from modelyard.server.confinement import Confinement
 from modelyard.server.errors import ApiError
-
-BATCH_ITEMS = 64
-
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+from modelyard.server.metrics import Metrics
 
 _Value = TypeVar("_Value")
-
-
-class Batcher:
-    """Batches concurrent requests. What arrives during one batch makes up the next, so a lone request never waits."""
-
-    def __init__(self, run: Callable[[list[Any]], Awaitable[list[Any]]]) -> None:
-        self._run = run
-        self._waiting: deque[tuple[list[Any], asyncio.Future[list[Any]]]] = deque()
-        self._runner: asyncio.Task[None] | None = None
-
-    async def __call__(self, items: list[Any]) -> list[Any]:
-        """Each item's result. A long list queues again for each part, so that it holds nobody up."""
-        results: list[Any] = []
-        for start in range(0, len(items), BATCH_ITEMS):
-            share = asyncio.get_running_loop().create_future()
-            self._waiting.append((items[start : start + BATCH_ITEMS], share))
-            if self._runner is None or self._runner.done():
-                self._runner = asyncio.create_task(self._drain())
-            results += await share
-        return results
-
-    async def _drain(self) -> None:
-        while self._waiting:
-            batch: list[Any] = []
-            shares = []
-            while self._waiting and len(batch) < BATCH_ITEMS:
-                items, share = self._waiting.popleft()
-                if not share.cancelled():
-                    shares.append((share, slice(len(batch), len(batch) + len(items))))
-                    batch += items
-            try:
-                results = await self._run(batch) if batch else []
-            except Exception as error:
-                results = [error] * len(batch)
-            for share, place in shares:
-                if not share.cancelled():
-                    share.set_result(results[place])
-
-
-class Metrics:
-    """What /metrics reports. Labels come from the server's own routes and models, never from a request."""
-
-    def __init__(self) -> None:
-        self.registry = own = CollectorRegistry()
-        ProcessCollector(registry=own)
-        self.requests = Counter("modelyard_requests", "Requests that have ended.", ["route", "status"], registry=own)
-        self.seconds = Histogram(
-            "modelyard_request_seconds", "From a request's start to its end.", ["route"], buckets=_SECONDS, registry=own
-        )
-        self.queue = Gauge("modelyard_queue", "Requests that are running or waiting.", registry=own)
-        self.slots = Gauge("modelyard_slots", "Requests in the running batch.", ["model"], registry=own)
-        self.tokens = Counter("modelyard_tokens", "Tokens of finished requests.", ["model", "kind"], registry=own)
-        self.first_chunk = Histogram(
-            "modelyard_first_chunk_seconds", "Until a stream's first chunk.", ["model"], buckets=_SECONDS, registry=own
-        )
-        self.batches = Histogram(
-            "modelyard_embedding_batch_size", "Texts embedded together.", ["model"], buckets=_SIZES, registry=own
-        )
 
 
 class Served:
