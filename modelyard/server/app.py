@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from modelyard import __version__
 from modelyard.pipelines import Pipeline
-from modelyard.server import audio, chat, completions, embeddings, models, pipelines, rerank
+from modelyard.server import audio, chat, completions, embeddings, models, pipelines, rerank, responses
 from modelyard.server.bounds import Limits
 from modelyard.server.errors import explain
 from modelyard.server.gate import Access, Gate
@@ -34,7 +34,7 @@ def create_app(pipes: Iterable[Pipeline], *, limits: Limits | None = None, allow
 
     # The gate checks the key. This only tells the OpenAPI page about it.
     keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
-    for routes in (models, chat, completions, embeddings, audio, rerank, pipelines):
+    for routes in (models, chat, responses, completions, embeddings, audio, rerank, pipelines):
         app.include_router(routes.router, dependencies=keyed)
 
     @app.get("/health", tags=["Operations"])

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 from modelyard.errors import suggest
 from modelyard.server.errors import ApiError, ErrorBody
@@ -43,9 +43,47 @@ class Parameters(BaseModel):
             else:
                 allowed = "".join(f", or set it to {json.dumps(each)}" for each in cls.neutral[key][:1])
                 reason = f"is not supported by this server. Leave it out{allowed}."
-            context = {"reason": reason, "parameter": name}
-            raise pydantic_core.PydanticCustomError("unsupported_parameter", "{reason}", context)
+            raise fault(name, reason)
         return {key: value for key, value in given.items() if key in known}
+
+
+def fault(parameter: str, reason: str | None = None) -> pydantic_core.PydanticCustomError:
+    """For a record's validator to raise about one of its parameters. With no `reason`, that one is missing."""
+    context = {"reason": reason or "is missing.", "parameter": parameter}
+    return pydantic_core.PydanticCustomError("unsupported_parameter" if reason else "absent", "{reason}", context)
+
+
+def by_type(otherwise: str) -> Discriminator:
+    """Chooses a union's member by its `type`. Tags are written `<type>`, which keeps them out of an error's `param`."""
+
+    def tag(value: Any) -> str:
+        kind = value.get("type", "message") if isinstance(value, dict) else getattr(value, "type", "text")
+        return f"<{kind}>"
+
+    return Discriminator(tag, custom_error_type="unsupported_type", custom_error_message=otherwise)
+
+
+def only_type(kind: str) -> BeforeValidator:
+    """Refuses another type by its name, rather than by the first of its keys that is unknown."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and value.get("type", kind) != kind:
+            raise fault("type", f"is {str(value['type'])[:_NAME_CHARACTERS]!r}, and only {kind!r} is supported.")
+        return value
+
+    return BeforeValidator(check)
+
+
+def text_parts(*kinds: str) -> Callable[[Any], Any]:
+    """A validator of a message's content: a text, or parts of these types."""
+
+    def as_parts(content: Any) -> Any:
+        parts = content if isinstance(content, list) else []
+        if any(isinstance(part, dict) and part.get("type") not in kinds for part in parts):
+            raise ValueError(f"only parts of the type {' or '.join(map(repr, kinds))} are supported")
+        return [{"type": kinds[0], "text": content}] if isinstance(content, str) else content
+
+    return as_parts
 
 
 def _as_texts(value: Any) -> Any:

@@ -51,6 +51,12 @@ def check_characters(parts: Iterable[str], limits: Limits, param: str) -> None:
         raise over_limit(f"'{param}' has a text of {count:,} characters", limits.characters, "characters", param)
 
 
+def check_ids(prompts: list[list[int]], limits: Limits, param: str) -> None:
+    """Before they are decoded. Each stands for about a character at least."""
+    if (count := max(map(len, prompts))) > limits.characters:
+        raise over_limit(f"'{param}' has a list of {count:,} ids", limits.characters, "characters", param)
+
+
 def check_sequences(count: int, limits: Limits, param: str) -> None:
     if count > limits.sequences:
         raise over_limit(f"The request asks for {count:,} sequences", limits.sequences, "sequences", param)

@@ -1,89 +1,51 @@
 """/v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+import asyncio
+from typing import Any, Literal
 
 from fastapi import Response
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+from pydantic import BaseModel, Field
 
-from modelyard.server import bounds
-from modelyard.server.bodies import Parameters, json_response, new_router, strings
-from modelyard.server.choices import Answer, Choices, FinishReason, Generation
+from modelyard.server.bodies import json_response, new_router
+from modelyard.server.chat_requests import ChatRequest
+from modelyard.server.choices import Answer, Result
 from modelyard.server.errors import ApiError
 from modelyard.server.events import ALSO_STREAMS, EventStream
+from modelyard.server.growth import Growth, Piece
+from modelyard.server.logprobs import ChatLogprobs, for_chat
 from modelyard.server.served import TheService
+from modelyard.server.turns import ask
 
 router = new_router("OpenAI")
 
-_LABEL = "A label. It changes nothing, and is not kept."
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class TextPart(Parameters):
-    type: Literal["text"]
-    text: str
+class Invocation(BaseModel):
+    name: str
+    arguments: str
 
 
-def _as_parts(content: Any) -> Any:
-    if isinstance(content, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in content):
-        raise ValueError("only parts of the type 'text' are supported")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class Message(Parameters):
-    # Clients send the assistant's earlier messages back as they received them.
-    neutral = {
-        **dict.fromkeys(("audio", "function_call", "parsed", "refusal"), ()),
-        **dict.fromkeys(("annotations", "tool_calls"), ([],)),
-    }
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])
-    ]
-    name: str | None = None
-
-    def for_template(self) -> dict[str, str]:
-        """`developer` is OpenAI's newer name for `system`, which is the one that templates know."""
-        role = "system" if self.role == "developer" else self.role
-        named = {"name": self.name} if self.name else {}
-        return {"role": role, "content": "".join(part.text for part in self.content), **named}
-
-
-class ChatRequest(Generation):
-    neutral = {
-        **Generation.neutral,
-        **dict.fromkeys(("audio", "moderation", "prediction", "reasoning_effort", "web_search_options"), ()),
-        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention"), ()),
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        "logprobs": (False,),
-        "modalities": (["text"],),
-        "parallel_tool_calls": (False, True),
-        "response_format": ({"type": "text"},),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
-        "top_logprobs": (0,),
-        "verbosity": ("medium",),
-    }
-
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: PositiveInt | None = None
-    metadata: dict[str, Any] | None = Field(None, description=_LABEL)
-    prompt_cache_key: str | None = Field(None, description=_LABEL)
-    safety_identifier: str | None = Field(None, description=_LABEL)
-    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Variables for the model's chat template.")
+class Call(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: Invocation
 
 
 class Reply(BaseModel):
     role: Literal["assistant"] = "assistant"
-    content: str
+    content: str | None
     refusal: None = None
+    tool_calls: list[Call] | None
+    reasoning: str | None
+    reasoning_content: str | None = Field(description="The same as `reasoning`, for clients that know this name.")
 
 
 class ChatChoice(BaseModel):
     index: int
     message: Reply
     finish_reason: FinishReason
-    logprobs: None = None
+    logprobs: ChatLogprobs | None
 
 
 class ChatCompletion(Answer):
@@ -94,39 +56,73 @@ class ChatCompletion(Answer):
 @router.post("/chat/completions", response_model=ChatCompletion, responses=ALSO_STREAMS)
 async def create_chat_completion(request: ChatRequest, service: TheService) -> Response:
     """Answer a conversation, through the model's own chat template."""
-    served, limits = service.find(request.model, "chat"), service.limits
-    if request.max_completion_tokens and request.max_tokens not in (None, request.max_completion_tokens):
-        raise ApiError("'max_tokens' and 'max_completion_tokens' disagree. Send one of them.", "max_tokens")
-    bounds.check_sequences(request.n or 1, limits, "n")
-    bounds.check_size(request.chat_template_kwargs, "chat_template_kwargs")
-    messages = [message.for_template() for message in request.messages]
-    contents = [message["content"] for message in messages]
-    bounds.check_texts(contents, limits, "messages")
-    bounds.check_characters(contents + strings(request.chat_template_kwargs), limits, "messages")
-    options = {
-        **served.default_length(limits, to_the_end=True),
-        **request.options(limits, "max_completion_tokens" if request.max_completion_tokens else "max_tokens"),
-        **request.model_dump(include={"chat_template_kwargs"}, exclude_none=True),
-        **({"return_full_text": False} if served.defaults.get("return_full_text") else {}),
-    }
-
-    choices = Choices(served, request, [messages], options, "messages")
-    heading = choices.heading("chatcmpl")
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
+    scored = bool(request.logprobs)
+    choices = ask(service, request, request.turn(), {"logprobs": request.top_logprobs or 0} if scored else {})
+    heading = choices.heading("chatcmpl-")
     if request.stream:
-        return await EventStream.start(choices.events({**heading, "object": "chat.completion.chunk"}, _Deltas()))
-    answer = await choices.collect(lambda text: {"message": Reply(content=text)})
-    return json_response(ChatCompletion(**heading, **answer))
+        return await EventStream.start(choices.events({**heading, "object": "chat.completion.chunk"}, _Deltas(scored)))
+    results = await choices.results()
+
+    def answer() -> Response:
+        each = [_choice(index, result, scored) for index, result in enumerate(results)]
+        return json_response(ChatCompletion(**heading, choices=each, **choices.totals))
+
+    return await asyncio.to_thread(answer) if scored else answer()
+
+
+def _choice(index: int, result: Result, scored: bool) -> ChatChoice:
+    calls = [
+        Call(id=call["id"], function=Invocation(name=call["name"], arguments=call["arguments_text"]))
+        for call in result.get("tool_calls", ())
+    ]
+    answer, thoughts = result.get("answer", result["text"]), result.get("reasoning") or None
+    reply = Reply(
+        content=None if calls and not answer else answer,
+        tool_calls=calls or None,
+        reasoning=thoughts,
+        reasoning_content=thoughts,
+    )
+    logprobs = for_chat(result["logprobs"]) if scored else None
+    return ChatChoice(index=index, message=reply, finish_reason=_finish_reason(result), logprobs=logprobs)
+
+
+def _finish_reason(result: Result) -> FinishReason:
+    """A client runs the calls when it sees `tool_calls`, so each of them must then be whole."""
+    if result["finish_reason"] == "length":
+        return "length"
+    calls = result.get("tool_calls")
+    return "tool_calls" if calls and all(call["arguments"] is not None for call in calls) else "stop"
 
 
 class _Deltas:
     """A choice opens with its role, and closes with an empty delta that has the finish reason."""
 
-    def __init__(self) -> None:
-        self._opened: set[int] = set()
+    def __init__(self, scored: bool) -> None:
+        self._scored = scored
+        self._growths: dict[int, Growth] = {}
 
-    def __call__(self, index: int, text: str, end: FinishReason | None) -> list[dict[str, Any]]:
-        deltas = [] if index in self._opened else [{"role": "assistant", "content": ""}]
-        deltas += [{"content": text}] if text else []
-        self._opened.add(index)
-        closing: list[dict[str, Any]] = [{"delta": {}, "finish_reason": end}] if end else []
-        return [*({"delta": delta, "finish_reason": None} for delta in deltas), *closing]
+    def __call__(self, index: int, chunk: Result) -> list[dict[str, Any]]:
+        deltas: list[dict[str, Any]] = [] if index in self._growths else [{"role": "assistant", "content": ""}]
+        growth = self._growths.setdefault(index, Growth())
+        added = list(map(_delta, growth.pieces(chunk)))
+        entries = growth.logprobs(chunk) if self._scored else []
+        deltas += added or ([{}] if entries else [])  # a token, such as a marker, may add no text
+        events: list[dict[str, Any]] = [{"delta": delta, "finish_reason": None} for delta in deltas]
+        if entries:
+            events[-1]["logprobs"] = for_chat(entries)
+        if chunk.get("finish_reason"):
+            events.append({"delta": {}, "finish_reason": _finish_reason(chunk)})
+        return events
+
+
+def _delta(piece: Piece) -> dict[str, Any]:
+    if piece.part == "reasoning":
+        return {"reasoning": piece.text, "reasoning_content": piece.text}
+    if piece.part == "answer":
+        return {"content": piece.text}
+    call: dict[str, Any] = {"function": {"arguments": piece.text}}
+    if piece.opens:
+        call = Call(id=piece.opens["id"], function=Invocation(name=piece.opens["name"], arguments="")).model_dump()
+    return {"tool_calls": [{"index": piece.part, **call}]}

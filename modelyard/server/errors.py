@@ -1,6 +1,7 @@
 """Every failure, as a status and a body in OpenAI's shape."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from modelyard.errors import ConfigError, InputError
 MAX_MESSAGE = 1000  # characters: a message may quote what the client sent
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_ASIDE = re.compile(r"<\w+>|\[key]")  # what pydantic adds to a path: the tag of a union's member, or a mark for a key
 _log = logging.getLogger("modelyard.server")
 
 
@@ -79,11 +81,12 @@ def naming(inputs: str, options: str | None = None) -> Iterator[None]:
 
 
 def _invalid(problem: Mapping[str, Any]) -> ApiError:
-    path = [*problem["loc"][1:], *filter(None, [problem.get("ctx", {}).get("parameter")])]
+    steps = [step for step in problem["loc"][1:] if not _ASIDE.fullmatch(str(step))]
+    path = [*steps, *filter(None, [problem.get("ctx", {}).get("parameter")])]
     if not path:
         return ApiError("The body must be a JSON object, sent with Content-Type: application/json.")
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
-    if problem["type"] == "missing":
+    if problem["type"] in ("missing", "absent"):
         return ApiError(f"'{param}' is missing.", param, code="missing_required_parameter")
     if problem["type"] == "unsupported_parameter":
         return ApiError(f"'{param}' {problem['msg']}", param, code="unsupported_parameter")

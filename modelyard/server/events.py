@@ -46,6 +46,19 @@ class EventStream(StreamingResponse):
             yield b"data: [DONE]\n\n"
 
 
+class NamedEventStream(EventStream):
+    """Each event is named by its `type`. The source itself tells of the end, and of a failure."""
+
+    async def _lines(self, first: Any) -> AsyncGenerator[bytes]:
+        yield _named_line(first)
+        async for event in self._events:
+            yield _named_line(event)
+
+
+def _named_line(event: Any) -> bytes:
+    return f"event: {event['type']}\n".encode() + _line(event)
+
+
 def _line(event: Any) -> bytes:
     return b"data: " + to_json(event) + b"\n\n"
 

@@ -12,6 +12,8 @@ from modelyard.errors import ConfigError, suggest
 from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from modelyard.models import Generator as GeneratingModel
 from modelyard.pipelines import Pipeline
+from modelyard.pipelines.generating import GeneratingPipeline
+from modelyard.preprocessors import Tokenizer
 from modelyard.registry.tasks import DECLARED, task_named
 from modelyard.runtime.cancellation import in_thread
 from modelyard.server.batcher import Batcher
@@ -20,6 +22,8 @@ from modelyard.server.bounds import Limits
 from modelyard.server.confinement import Confinement
 from modelyard.server.errors import ApiError
 from modelyard.server.metrics import Metrics
+
+_METHOD_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "min_p")
 
 _Value = TypeVar("_Value")
 
@@ -41,10 +45,25 @@ class Served:
     def takes(self, option: str) -> bool:
         return option in field_names(self.pipe.Options) or self.pipe._overrides("_sanitize_parameters")
 
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Of a pipeline that generates with the engine."""
+        return self.pipe.tokenizer if isinstance(self.pipe, GeneratingPipeline) else None
+
+    @property
+    def samples(self) -> bool:
+        """Whether it does so when a request does not say."""
+        settings = self._generation_settings
+        return GenerationOptions(**{key: settings.get(key) for key in _METHOD_OPTIONS}).samples
+
+    @property
+    def _generation_settings(self) -> Mapping[str, Any]:
+        checkpoint = self.pipe.model.generation_defaults if isinstance(self.pipe.model, GeneratingModel) else {}
+        return GenerationOptions.overlay(checkpoint, self.defaults)
+
     def default_length(self, limits: Limits, *, to_the_end: bool = False) -> Mapping[str, int]:
         """The options for a request that names no length. With `to_the_end`, 256 tokens is not the last resort."""
-        checkpoint = self.pipe.model.generation_defaults if isinstance(self.pipe.model, GeneratingModel) else {}
-        settings = GenerationOptions.overlay(checkpoint, self.defaults)
+        settings = self._generation_settings
         stated = settings.get("max_new_tokens") or settings.get("max_length")
         usual = stated or (float("inf") if to_the_end else DEFAULT_NEW_TOKENS)
         return {"max_new_tokens": limits.new_tokens} if usual > limits.new_tokens else {}

@@ -1,8 +1,21 @@
+import os
+
 import pytest
 
 from tests.checkpoints import save_causal
 from tests.encoder_checkpoints import save_bert, save_sentence_files, save_t5
+from tests.server.actors import Actor
 from tests.server.harness import named, serving
+
+# The frameworks read these as they are imported, and must report to nobody.
+os.environ.update(
+    LANGCHAIN_TRACING_V2="false",
+    LANGSMITH_TRACING="false",
+    LANGSMITH_TRACING_V2="false",
+    LOGFIRE_SEND_TO_LOGFIRE="false",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    OTEL_SDK_DISABLED="true",
+)
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -41,6 +54,19 @@ def translator(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(writer, embedder, translator):
     with serving(writer, embedder, translator) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def actor(tmp_path_factory):
+    made = Actor(tmp_path_factory.mktemp("actor"))
+    with made.pipe:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def stage(actor):
+    with serving(actor.pipe) as running:
         yield running
 
 

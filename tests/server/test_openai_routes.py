@@ -6,15 +6,16 @@ import typing
 import numpy as np
 import openai
 import pytest
-from openai.types import CompletionCreateParams, EmbeddingCreateParams, audio, chat
+from openai.types import CompletionCreateParams, EmbeddingCreateParams, audio, chat, responses
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError
 from modelyard.server import create_app
 from modelyard.server.audio import TranscriptionRequest, TranslationRequest
-from modelyard.server.chat import ChatRequest
+from modelyard.server.chat_requests import ChatRequest
 from modelyard.server.completions import CompletionRequest
 from modelyard.server.embeddings import EmbeddingRequest
+from modelyard.server.response_requests import ResponseRequest
 from tests.server.harness import HELLO, events, named, refusal, serving
 
 WRITER = "tiny/writer"
@@ -64,7 +65,11 @@ def test_a_cut_prompt_is_reported_and_a_chat_never_echoes(tiny_llama):
         ({}, {}),
         ({"max_tokens": 3, "echo": True}, {"max_new_tokens": 3, "return_full_text": True}),
         ({"temperature": 1.5, "top_p": 0.9, "seed": 7}, {"temperature": 1.5, "top_p": 0.9, "seed": 7}),
-        ({"temperature": 1, "seed": -1}, {"temperature": 1, "seed": 2**64 - 1}),
+        ({"temperature": 1, "seed": -2}, {"temperature": 1, "seed": 2**64 - 2}),
+        ({"temperature": 2, "seed": 3, "extra_body": {"top_k": -1}}, {"temperature": 2, "seed": 3, "top_k": 0}),
+        ({"extra_body": {"top_k": -1}}, {}),
+        ({"frequency_penalty": -2, "presence_penalty": -1}, {"frequency_penalty": -2, "presence_penalty": -1}),
+        ({"logit_bias": {"70": 100}}, {"logit_bias": {70: 100}}),
         ({"temperature": 0, "top_p": 1, "frequency_penalty": 0.0, "logit_bias": {}, "stop": None, "user": "a"}, {}),
         ({"seed": 1, "extra_body": {"top_k": 3, "min_p": 0.1}}, {"seed": 1, "top_k": 3, "min_p": 0.1}),
     ],
@@ -101,6 +106,11 @@ def test_several_prompts_with_several_choices_come_in_order(server, writer):
     assert [choice.text for choice in answer.choices] == streamed == [result["text"] for result in expected]
     assert answer.usage.prompt_tokens == sum(result["usage"]["prompt_tokens"] for result in expected[::2])
     assert answer.usage.completion_tokens == 32
+
+
+def test_a_seed_of_minus_one_is_no_seed(server):
+    asked = {"model": WRITER, "prompt": "fox", "temperature": 2, "seed": -1}
+    assert len({server.openai.completions.create(**asked).choices[0].text for _ in range(3)}) > 1
 
 
 def test_an_encoder_decoder_completes(server, translator):
@@ -159,12 +169,15 @@ def test_embeddings_are_the_direct_call_in_both_encodings(server, embedder):
 @pytest.mark.parametrize(
     ("route", "change", "param"),
     [
-        ("completions", {"logprobs": 0}, "logprobs"),
-        ("completions", {"frequency_penalty": 0.5}, "frequency_penalty"),
-        ("completions", {"logit_bias": {"1": 5}}, "logit_bias"),
+        ("completions", {"logprobs": 21}, "logprobs"),
+        ("completions", {"frequency_penalty": 2.5}, "frequency_penalty"),
+        ("completions", {"logit_bias": {"99999": 5}}, "logit_bias"),
+        ("completions", {"logit_bias": {"fox": 5}}, "logit_bias.fox"),
         ("completions", {"best_of": 2}, "best_of"),
         ("completions", {"suffix": "."}, "suffix"),
-        ("completions", {"prompt": [1, 2]}, "prompt"),
+        ("completions", {"prompt": [70, 99999]}, "prompt"),
+        ("completions", {"prompt": [[70], [-1]]}, "prompt[1][0]"),
+        ("completions", {"model": "translator", "prompt": [70]}, "prompt"),
         ("completions", {"prompt": []}, "prompt"),
         ("completions", {"prompt": "fox " * 5000, "stream": True}, "prompt"),
         ("completions", {"prompt": ["fox", "fox " * 5000]}, "prompt"),
@@ -179,11 +192,9 @@ def test_embeddings_are_the_direct_call_in_both_encodings(server, embedder):
         ("completions", {"stream_options": {"include_usage": True}}, "stream_options"),
         ("completions", {"model": "translator", "echo": True}, "echo"),
         ("completions", {"model": "embedder"}, "model"),
-        ("chat/completions", {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
         ("chat/completions", {"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
         ("chat/completions", {"max_completion_tokens": 4097}, "max_completion_tokens"),
-        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].tool_call_id"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content"),
         ("chat/completions", {"messages": HELLO * 2049}, "messages"),
@@ -210,6 +221,7 @@ def test_continuing_a_final_message_is_refused(server):
     [
         (CompletionRequest, CompletionCreateParams),
         (ChatRequest, chat.CompletionCreateParams),
+        (ResponseRequest, responses.ResponseCreateParams),
         (EmbeddingRequest, EmbeddingCreateParams),
         (TranscriptionRequest, audio.TranscriptionCreateParams),
         (TranslationRequest, audio.TranslationCreateParams),

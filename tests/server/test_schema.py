@@ -17,6 +17,7 @@ SOUND = wav(sound(seconds=0.5))
 MODELS = {
     "/v1/completions": "tiny/writer",
     "/v1/chat/completions": "tiny/writer",
+    "/v1/responses": "tiny/writer",
     "/v1/embeddings": "embedder",
     "/v1/rerank": "ranker",
     "/v2/rerank": "ranker",
