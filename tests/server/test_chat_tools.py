@@ -75,7 +75,11 @@ def test_a_streamed_call_is_named_once_and_then_grows(stage, actor):
         ("none", call(OSLO), []),
         ("required", call(OSLO), [("weather", OSLO)]),
         (TIME, call(OSLO), [("time", "{}")]),
-        ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [TIME]}}, "Dry.", [("time", "{}")]),
+        (
+            {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [TIME]}},
+            call(OSLO),
+            [("time", "{}")],
+        ),
     ],
 )
 def test_tool_choice_is_obeyed(stage, actor, choice, line, expected):

@@ -39,10 +39,20 @@ class Forecast(BaseModel):
     sky: Literal["sunny", "rainy"]
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.real)])
-def address(request, actor):
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.real)], ids=["tiny", "real"])
+def real(request):
+    return request.param
+
+
+@pytest.fixture
+def is_ada(real):
+    """The real model's answer must have the type. Its values are often wrong."""
+    return lambda answer: isinstance(answer, Person) and (real or (answer.name, answer.age) == ("Ada", 36))
+
+
+@pytest.fixture(scope="module")
+def address(real, actor):
     """The keywords that lead a client to the server."""
-    real = request.param == "real"
     pipe = named(MODEL, "text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct") if real else actor.pipe
     with serving(pipe, new_tokens=200) as running:
         yield {"base_url": f"{running.url}/v1", "api_key": "unused", "max_retries": 0, "timeout": PATIENCE}
@@ -112,12 +122,12 @@ def test_openai_parses_responses_around_a_call(client, actor, weather):
 
 @pytest.mark.parametrize("responses", [False, True])
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
-def test_langchain_gives_a_typed_answer(address, actor, method, responses):
+def test_langchain_gives_a_typed_answer(address, actor, is_ada, method, responses):
     from langchain_openai import ChatOpenAI
 
     actor.says(ADA if method == "json_schema" else call(ADA, "Person"))
     model = ChatOpenAI(model=MODEL, use_responses_api=responses, **address)
-    assert model.with_structured_output(Person, method=method).invoke(FACT) == Person(name="Ada", age=36)
+    assert is_ada(model.with_structured_output(Person, method=method).invoke(FACT))
 
 
 @pytest.mark.parametrize("responses", [False, True])
@@ -135,17 +145,16 @@ def test_langchain_runs_a_tool(address, actor, weather, asked, responses):
 
 
 @pytest.mark.parametrize("mode", ["TOOLS", "JSON_SCHEMA", "RESPONSES_TOOLS"])
-def test_instructor_gives_a_typed_answer(client, actor, mode):
+def test_instructor_gives_a_typed_answer(client, actor, is_ada, mode):
     import instructor
 
     actor.says(ADA if mode == "JSON_SCHEMA" else call(ADA, "Person"))
     typed = instructor.from_openai(client, mode=instructor.Mode[mode])
-    person = typed.create(model=MODEL, messages=user(FACT), response_model=Person, max_retries=0)
-    assert person.model_dump() == {"name": "Ada", "age": 36}
+    assert is_ada(typed.create(model=MODEL, messages=user(FACT), response_model=Person, max_retries=0))
 
 
 @pytest.mark.parametrize("api", ["OpenAIChatModel", "OpenAIResponsesModel"])
-def test_pydantic_ai_gives_typed_answers_and_runs_a_tool(address, actor, weather, asked, api):
+def test_pydantic_ai_gives_typed_answers_and_runs_a_tool(address, actor, weather, asked, is_ada, api):
     from pydantic_ai import Agent, NativeOutput
     from pydantic_ai.models import openai as models
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -158,9 +167,10 @@ def test_pydantic_ai_gives_typed_answers_and_runs_a_tool(address, actor, weather
             model = getattr(models, api)(MODEL, provider=OpenAIProvider(openai_client=client))
             actor.says(call(ADA, "final_result"))
             by_tool = await Agent(model, output_type=Person, model_settings={"parallel_tool_calls": False}).run(FACT)
+            assert is_ada(by_tool.output)
             actor.says(ADA)
             async with Agent(model, output_type=NativeOutput(Person)).run_stream(FACT) as stream:
-                assert await stream.get_output() == by_tool.output == Person(name="Ada", age=36)
+                assert is_ada(await stream.get_output())
             actor.says(call(OSLO), call(SKY, "final_result"))
             return await Agent(model, output_type=Forecast, tools=[weather], model_settings=settings).run(QUESTION)
 
@@ -177,7 +187,7 @@ def test_the_agents_sdk_runs_a_tool_and_gives_a_typed_answer(address, actor, wea
             agent = agents.Agent(
                 name="Forecaster",
                 model=getattr(agents, api)(MODEL, client),
-                tools=[agents.function_tool(weather)],
+                tools=[agents.function_tool(weather, is_enabled=lambda context, agent: not asked)],
                 output_type=Forecast,
                 model_settings=agents.ModelSettings(tool_choice="required", parallel_tool_calls=False),
             )
