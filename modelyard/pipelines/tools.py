@@ -105,11 +105,11 @@ def as_text(messages: Sequence[Any], tools: Sequence[Mapping[str, Any]]) -> list
     written: list[Any] = []
     for message in messages:
         match message:
-            case {"tool_calls": [*calls], "content": str(content)}:
+            case {"tool_calls": [*calls], "content": str(content), **rest}:
                 calls = [
                     f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls
                 ]
-                written.append({"role": message.get("role"), "content": "\n".join(filter(None, [content, *calls]))})
+                written.append({**rest, "content": "\n".join(filter(None, [content, *calls]))})
             case {"role": "tool", "content": str(content)}:
                 written.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
             case _:
