@@ -78,6 +78,8 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
         if served.tokenizer is None:
             raise ApiError("This model's pipeline gives no log-probabilities.", "logprobs")
         options |= dict.fromkeys(("logprobs", "prompt_logprobs") if echo else ("logprobs",), request.logprobs)
+        if echo and request.max_tokens == 1:  # harnesses drop the last score unseen, and an end token would have none
+            options["eos_token_id"] = ()
     if only_reads := request.max_tokens == 0:
         options["max_new_tokens"] = 1  # the least that a pipeline writes
 

@@ -73,7 +73,7 @@ def test_a_malformed_body_is_a_400(server, content, message):
 def test_every_error_has_openais_shape(server):
     assert "application/json" in refusal(server.http.post("/v1/completions", data=FOX))["message"]
     refusal(server.http.get("/v1/completions"), 405)
-    refusal(server.http.post("/v1/responses"), 404)
+    refusal(server.http.post("/v1/moderations"), 404)
     refusal(server.http.post("/v1/audio/transcriptions", headers={"Content-Type": "multipart/form-data"}))
 
 

@@ -70,6 +70,13 @@ def test_offsets_point_into_the_prompt_and_its_continuation(server, writer):
     assert offsets[-2] == len(PROMPT)
 
 
+def test_a_harness_gets_one_score_after_the_prompts_even_for_an_end_token(stage, actor):
+    actor.says("")
+    answer = stage.post("completions", model="actor", prompt=PROMPT, echo=True, logprobs=1, max_tokens=1).json()
+    [choice] = answer["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"][answer["usage"]["prompt_tokens"] :]) == (PROMPT, ["</s>"])
+
+
 def test_no_tokens_are_written_or_counted_when_none_are_asked_for(server):
     answer = server.openai.completions.create(model=WRITER, prompt=["fox", "sea"], max_tokens=0)
     assert ([choice.text for choice in answer.choices], answer.usage.completion_tokens) == (["", ""], 0)

@@ -53,7 +53,7 @@ def test_two_replicas_serve_the_same_app_on_loopback_alone(example, writer):
     running, processes = example
     refusal(running.post("pipelines/pid", input=0), 401)
     running.http.headers["Authorization"] = "Bearer sesame"
-    assert refusal(running.post("completions", model="tiny/writer", prompt="a", logprobs=1))["param"] == "logprobs"
+    assert refusal(running.post("completions", model="tiny/writer", prompt="a", best_of=2))["param"] == "best_of"
 
     chunks = running.openai.chat.completions.create(model="tiny/writer", messages=HELLO, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == writer(HELLO)["text"]
