@@ -23,7 +23,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "PYTHONDONTWRITEBYTECODE": "",  # an engine's first load compiles the bytecode that its timed starts use
 }
-_PACKAGES = {"llama_cpp": "llama_cpp_python", "llama_server": "llama_cpp_python", "whisper_cpp": "pywhispercpp"}
+_PACKAGES = {"llama_cpp": "llama_cpp_python", "llama_server": "gguf", "whisper_cpp": "pywhispercpp"}
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,8 @@ class Worker:
 
     def turn(self, method: str, *arguments: object) -> Reply:
         """A call that also waits for the engine's threads to stop spinning, since they would slow the next engine."""
-        reply, deadline = self.call(method, *arguments), time.monotonic() + LONGEST_SPIN
-        while self._is_running() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        reply = self.call(method, *arguments)
+        settle(self._process)
         return reply
 
     def exchange(self, request: object) -> Any:
@@ -86,11 +85,6 @@ class Worker:
             return pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
             sys.exit(f"{self._name} stopped with status {self._process.wait()}")
-
-    def _is_running(self) -> bool:
-        with suppress(OSError):  # a thread may end meanwhile
-            return any(") R " in path.read_text() for path in Path(f"/proc/{self._process.pid}/task").glob("*/stat"))
-        return True
 
 
 @dataclass
@@ -135,12 +129,25 @@ def turns(workers: Mapping[str, Worker], method: str) -> dict[str, Turn]:
     return {name: partial(worker.turn, method) for name, worker in workers.items()}
 
 
+def settle(process: subprocess.Popen[bytes]) -> None:
+    """Wait for its threads to stop spinning."""
+    deadline = time.monotonic() + LONGEST_SPIN
+    while _is_running(process) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def cache_folder() -> Path:
     return Path(os.environ["MODELYARD_BENCH_CACHE"])
 
 
 def log(message: str) -> None:
     print(time.strftime("%X"), message, file=sys.stderr)
+
+
+def _is_running(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(OSError):  # a thread may end meanwhile
+        return any(") R " in path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/stat"))
+    return True
 
 
 @cache

@@ -28,8 +28,8 @@ class Ratio(NamedTuple):
         return cls(statistics.median(ordered), ordered[left_out], ordered[-1 - left_out], count)
 
     def text(self, template: str = "{:.2f}x") -> str:
-        low, high = (template.removesuffix("x").format(end) for end in (self.low, self.high))
-        return f"{template.format(self.median)} ({low}–{high})"
+        low, high = (template[: template.index("}") + 1].format(end) for end in (self.low, self.high))
+        return f"{template.format(self.median)} ({low}{' to ' if self.low < 0 else '–'}{high})"
 
 
 class Comparison(NamedTuple):
@@ -45,5 +45,24 @@ class Comparison(NamedTuple):
         if self.ratio.low >= bound and self.ratio.median > bound * noise:
             return 1
         if self.ratio.high <= bound and self.ratio.median < bound / noise:
+            return -1
+        return 0
+
+
+class Difference(NamedTuple):
+    """What one way adds to another's time, round by round. Without noise, the control's would be 0."""
+
+    added: Ratio
+    control: Ratio | None
+    rival: str
+
+    def side_of(self, bound: float) -> Literal[-1, 0, 1]:
+        """As a `Comparison`'s."""
+        if self.control is None or self.added.rounds < FEWEST_ROUNDS:
+            return 0
+        noise = max(self.control.high, -self.control.low)
+        if self.added.low >= bound and self.added.median > bound + noise:
+            return 1
+        if self.added.high <= bound and self.added.median < bound - noise:
             return -1
         return 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from benchmarks.races import Race
-from benchmarks.ratios import Comparison
+from benchmarks.ratios import Comparison, Difference
 
 Relation = Literal["at least", "at most", "below"]
 RELATIONS = {"at least": operator.ge, "at most": operator.le, "below": operator.lt}
@@ -56,28 +56,25 @@ class Report:
 @dataclass(frozen=True)
 class Target:
     measure: str
-    value: Comparison | float | None  # None when an engine that it needs was left out
+    value: Comparison | Difference | float | None  # None when an engine that it needs was left out
     relation: Relation
     bound: float
     template: str = "{:.2f}x"
 
     @property
     def verdict(self) -> str:
-        if not isinstance(self.value, Comparison):
+        if not isinstance(self.value, Comparison | Difference):
             return MET if RELATIONS[self.relation](self.value, self.bound) else MISSED
         side = self.value.side_of(self.bound)
         return {1: MET, 0: NOISE, -1: MISSED}[side if self.relation == "at least" else -side]
 
     def cells(self) -> dict[str, str]:
         cells = {"Target": f"{self.relation} {self.template.format(self.bound)}", "Result": self.verdict}
-        if not isinstance(self.value, Comparison):
+        if not isinstance(self.value, Comparison | Difference):
             return cells | {"Measured": self.template.format(self.value)}
         ratio, control, rival = self.value
-        return cells | {
-            "Over": rival,
-            "Measured": ratio.text(self.template),
-            "Control": control.text() if control else "",
-        }
+        noise = control and (control.text(self.template) if isinstance(self.value, Difference) else control.text())
+        return cells | {"Over": rival, "Measured": ratio.text(self.template), "Control": noise or ""}
 
 
 def verdicts(targets: Iterable[Target]) -> Table:

@@ -3,6 +3,8 @@
 import http.client
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ENVIRONMENT
+from benchmarks.harness import ENVIRONMENT, Bench, Engine
 
 HOST = "127.0.0.1"
 PATIENCE = 600  # seconds
@@ -72,6 +74,21 @@ def started(command: Sequence[object]) -> Iterator[Server]:
             yield server
         finally:
             process.kill()
+
+
+@contextmanager
+def llama_server(bench: Bench, engine: Engine, model: str, *arguments: object) -> Iterator[Server]:
+    """llama.cpp's server, from MODELYARD_BENCH_LLAMA_SERVER or the PATH. `engine` writes its model file."""
+    program = shutil.which(os.environ.get("MODELYARD_BENCH_LLAMA_SERVER", "llama-server"))
+    if program is None:
+        sys.exit("Put llama-server on the PATH or in MODELYARD_BENCH_LLAMA_SERVER, or pass --only modelyard")
+    with bench.start(engine, model) as converter:
+        file = converter.call("convert").value
+    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
+    bench.versions["llama-server"] = re.search(r"version: (.+)", version.stdout + version.stderr)[1]
+    loading = ["--model", file, "--load-mode", "none"]  # mapped weights can be evicted between its turns
+    with started([program, *loading, "--threads", bench.threads, "--cache-ram", 0, *arguments]) as server:
+        yield server
 
 
 def _is_ready(server: Server) -> bool:

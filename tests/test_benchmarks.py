@@ -1,15 +1,17 @@
 """The benchmarks' own logic: spreads, verdicts, screening, rivals and generated pages."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import batching, data, metrics, pages, races
+from benchmarks import batching, data, metrics, pages, races, records
 from benchmarks import generators as g
 from benchmarks.engines import Entity, Query, by_query, pairs_of
 from benchmarks.harness import Reply
-from benchmarks.ratios import Comparison, Ratio
+from benchmarks.ratios import Comparison, Difference, Ratio
 from benchmarks.report import MET, MISSED, NO_WIN, NOISE, Table, Target, lead
+from benchmarks.suites import structured
 
 CONTROL = Ratio.of([0.95, 1.0, 1.02])
 
@@ -40,6 +42,49 @@ def test_a_verdict_needs_more_than_noise(ratios, control, at_least, at_most):
     comparison = Comparison(Ratio.of(ratios), control, "peer")
     assert Target("", comparison, "at least", 1.5).verdict == at_least
     assert Target("", comparison, "at most", 1.5).verdict == at_most
+
+
+@pytest.mark.parametrize(
+    ("added", "verdict"),
+    [
+        ([-0.2, 0.8, 1.9], MET),
+        ([2.1, 2.6, 3], MISSED),
+        ([1.6, 1.7, 1.8], NOISE),  # the control strays further
+        ([0.5, 0.6, 2.1], NOISE),  # the spread holds the bound
+        ([0, 0], NOISE),
+    ],
+)
+def test_an_added_time_is_judged_against_the_control_too(added, verdict):
+    difference = Difference(Ratio.of(added), Ratio.of([-0.5, 0, 0.1]), "free text")
+    cells = Target("", difference, "at most", 2, "{:.1f} ms").cells()
+    assert (cells["Result"], cells["Control"]) == (verdict, "0.0 ms (-0.5 to 0.1)")
+
+
+def test_a_schema_is_charged_over_free_text_of_the_same_round():
+    seconds = {structured.FREE: [1, 4, 2], structured.NEW: [2, 5, 3]}
+    first = races.Race({name: [Reply(each, 9) for each in times] for name, times in seconds.items()})
+    assert structured.added(first, structured.NEW) == ((1000, 1000, 1000, 3), None, structured.FREE)
+    assert structured.added(first, structured.CACHED) is None
+
+
+def test_a_longer_record_counts_for_more_tokens():
+    lengths = {"ours": 50, "peer": 100}
+    result = races.Race({name: [Reply(structured.Answer("", 9, tokens), 2)] for name, tokens in lengths.items()})
+    assert result.ratio("ours", "peer").median == 1
+    assert structured.per_token(result).ratio("ours", "peer").median == 0.5
+
+
+def test_a_record_must_obey_the_whole_schema():
+    texts = dict.fromkeys(("customer_name", "email", "city", "product"), "a")
+    record = {**texts, "quantity": 1, "unit_price": 2, "payment": "card", "urgent": False}
+    assert records.is_valid(json.dumps(record))
+    assert not records.is_valid(json.dumps(record)[:-1])
+    for fault in ({"city": "a" * 31}, {"quantity": "1"}, {"payment": "cheque"}, {"other": 1}):
+        assert not records.is_valid(json.dumps(record | fault))
+
+
+def test_new_schemas_share_no_key():
+    assert records.renamed(1)["properties"].keys().isdisjoint(records.renamed(2)["required"])
 
 
 def test_a_lead_within_noise_is_marked():

@@ -1,4 +1,4 @@
-"""A Llama checkpoint as an fp32 GGUF file. llama.cpp's own converter is not part of any package."""
+"""A Llama checkpoint as an F32 or F16 GGUF file. llama.cpp's own converter is not part of any package."""
 
 import json
 from pathlib import Path
@@ -8,13 +8,16 @@ import numpy as np
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+_PRECISIONS = {"F32": (gguf.LlamaFileType.ALL_F32, np.float32), "F16": (gguf.LlamaFileType.MOSTLY_F16, np.float16)}
 
-def write_gguf(checkpoint: Path, path: Path) -> None:
+
+def write_gguf(checkpoint: Path, path: Path, precision: str = "F32") -> None:
+    file_type, matrix_type = _PRECISIONS[precision]
     config = AutoConfig.from_pretrained(checkpoint)
     head_size = config.hidden_size // config.num_attention_heads
 
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(file_type)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -29,7 +32,7 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
-        weight = tensor.float().numpy()
+        weight = tensor.float().numpy().astype(matrix_type if tensor.ndim > 1 else np.float32, copy=False)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _interleave_halves(weight, head_size)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), weight)

@@ -1,6 +1,7 @@
 """modelyard, through its public API."""
 
 import time
+from contextlib import closing
 from itertools import cycle, islice
 from typing import Any
 
@@ -16,9 +17,9 @@ class Generator:
             "text-generation", model, device="cpu", threads=threads, precision=precision, **options
         )
 
-    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
+    def generate(self, prompts: list[str], new_tokens: int, **form: str) -> list[Completion]:
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-        results = self._pipe(prompts, batch_size=len(prompts), **lengths)
+        results = self._pipe(prompts, batch_size=len(prompts), **lengths, **form)
         return [Completion(result["usage"]["prompt_tokens"], result["token_ids"]) for result in results]
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
@@ -46,6 +47,21 @@ class Generator:
             seconds.append(time.perf_counter() - start)
             messages.append({"role": "assistant", "content": [first, *chunks][-1]["text"]})
         return seconds
+
+
+class ConstrainedGenerator(Generator):
+    def generate_matching(self, regex: str, prompts: list[str], new_tokens: int) -> list[Completion]:
+        return self.generate(prompts, new_tokens, regex=regex)
+
+    def first_token(self, prompt: str, options: list[dict[str, Any]]) -> float:
+        """The mean seconds until a stream's first chunk, over one call with each set of options."""
+        seconds = 0.0
+        for each in options:
+            start = time.perf_counter()
+            with closing(self._pipe.stream_generate(prompt, **each)) as chunks:
+                next(chunks)
+                seconds += time.perf_counter() - start
+        return seconds / len(options)
 
 
 class Translator:

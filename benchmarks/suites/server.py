@@ -5,17 +5,14 @@ processor: a portable build, such as conda-forge's, has no AVX and would flatter
 """
 
 import json
-import os
 import random
 import re
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +23,7 @@ from benchmarks.generators import SMALL as MODEL
 from benchmarks.harness import LONGEST_SPIN, Bench, Engine, Reply, Turn, Worker, log
 from benchmarks.races import Race, race
 from benchmarks.report import Report, Table, Target, verdicts
-from benchmarks.servers import Server, started
+from benchmarks.servers import Server, llama_server, started
 from benchmarks.suites.encoders import MINILM
 from benchmarks.workloads import Corpus, Workload
 
@@ -34,7 +31,7 @@ ROUNDS = 5
 SETTINGS = {"default settings": {}, "`prefix_cache_mb=16`": {"prefix_cache_mb": 16}}  # the second fills early
 DIRECT = Engine("modelyard-direct", "modelyard:Generator", {"precision": "fp32", **NO_REUSE})
 OURS = Engine("modelyard-serve", "modelyard:")
-PEER = Engine("llama-server", "llama_server:Converter")
+PEER = Engine("llama-server", "llama_server:Converter", {"precision": "F32"})
 ENGINES = [DIRECT, OURS, PEER, OURS.control()]
 
 LOAD = Workload("Eight prompts", 8, 32, 64)
@@ -88,19 +85,9 @@ def ours(bench: Bench, writer: Mapping[str, int]) -> Iterator[Server]:
             yield server
 
 
-@contextmanager
-def peer(bench: Bench) -> Iterator[Server]:
-    program = shutil.which(os.environ.get("MODELYARD_BENCH_LLAMA_SERVER", "llama-server"))
-    if program is None:
-        sys.exit("Build llama.cpp and set MODELYARD_BENCH_LLAMA_SERVER to its llama-server, or pass --only modelyard")
-    with bench.start(PEER, MODEL) as converter:
-        file = converter.call("convert").value
-    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
-    bench.versions[PEER.name] = re.search(r"version: (.+)", version.stdout + version.stderr)[1]
-    batching = ["--parallel", LOAD.streams, "--cont-batching", "--ctx-size", 256 * LOAD.streams, "--cache-ram", 0]
-    loading = ["--model", file, "--load-mode", "none"]  # mapped weights can be evicted between its turns
-    with started([program, *loading, "--threads", bench.threads, *batching]) as server:
-        yield server
+def peer(bench: Bench) -> AbstractContextManager[Server]:
+    batching = ["--parallel", LOAD.streams, "--cont-batching", "--ctx-size", 256 * LOAD.streams]
+    return llama_server(bench, PEER, MODEL, *batching)
 
 
 def race_clients(bench: Bench, direct: Worker | None, clients: Mapping[str, Client]) -> Race:
@@ -182,7 +169,7 @@ def mixed(server: Server, number: int, texts: list[str]) -> bool:
         status, content = server.ask(path, body)
         return status == 200 and (not body.get("stream") or content.endswith(b"data: [DONE]\n\n"))
     if number % (2 * FAULTY_EVERY):
-        faults = [json.dumps(body).encode()[:-5], b"[" * 5000, {**body, "logprobs": 5}, dict.fromkeys(body, -1)]
+        faults = [json.dumps(body).encode()[:-5], b"[" * 5000, {**body, "logprobs": 500}, dict.fromkeys(body, -1)]
         return server.ask(path, chance.choice(faults))[0] == 400
     endless = {**generation, "prompt": text, "max_tokens": 4000, "min_tokens": 4000}
     with server.sent("/v1/completions", endless) as connection:
