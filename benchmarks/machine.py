@@ -24,6 +24,10 @@ def processor() -> str:
     return f"{name} (family {family}, model {model})" if name else platform.machine()
 
 
+def has_avx2() -> bool:
+    return "avx2" in _field("flags").split()
+
+
 def has_avx512_vnni() -> bool:
     return "avx512_vnni" in _field("flags").split()
 

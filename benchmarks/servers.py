@@ -14,8 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from benchmarks import machine
 from benchmarks.harness import ENVIRONMENT, Bench, Engine
 
 HOST = "127.0.0.1"
@@ -26,6 +27,7 @@ PATIENCE = 600  # seconds
 class Server:
     port: int
     process: subprocess.Popen[bytes]
+    output: IO[bytes]
 
     @contextmanager
     def sent(self, path: str, body: Mapping[str, Any] | bytes | None = None) -> Iterator[http.client.HTTPConnection]:
@@ -48,6 +50,10 @@ class Server:
                 sys.exit(f"{path} answered {response.status}: {response.read().decode()}")
             return [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
 
+    def printed(self) -> str:
+        file = self.output.fileno()  # its position is shared with the server, which is still writing
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+
     def megabytes(self) -> float:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) * 1024 / 1e6
@@ -65,11 +71,10 @@ def started(command: Sequence[object]) -> Iterator[Server]:
         subprocess.Popen(arguments, stdout=output, stderr=output, env=environment) as process,
     ):
         try:
-            server = Server(port, process)
+            server = Server(port, process, output)
             while not _is_ready(server):
                 if process.poll() is not None:
-                    output.seek(0)
-                    sys.exit(f"{command[0]} stopped:\n{output.read().decode()}")
+                    sys.exit(f"{command[0]} stopped:\n{server.printed()}")
                 time.sleep(0.2)
             yield server
         finally:
@@ -86,8 +91,13 @@ def llama_server(bench: Bench, engine: Engine, model: str, *arguments: object) -
         file = converter.call("convert").value
     version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
     bench.versions["llama-server"] = re.search(r"version: (.+)", version.stdout + version.stderr)[1]
-    loading = ["--model", file, "--load-mode", "none"]  # mapped weights can be evicted between its turns
-    with started([program, *loading, "--threads", bench.threads, "--cache-ram", 0, *arguments]) as server:
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=True).stdout
+    unmapped = ["--load-mode", "none"] if "--load-mode" in usage else ["--no-mmap"]  # mapped weights can be evicted
+    settings = ["--model", file, *unmapped, "--threads", bench.threads, "--cache-ram", 0, *arguments]
+    with started([program, *settings]) as server:
+        features = re.search(r"system_info: .*", server.printed())
+        if features and machine.has_avx2() and "AVX2 = 1" not in features[0]:
+            sys.exit(f"{program} has no AVX2 kernels, which would flatter modelyard. Compile it for this processor")
         yield server
 
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M under a grammar: extraction beside llama.cpp's server, and what a grammar costs when it saves nothing."""
+"""SmolLM2-135M under a grammar: extraction beside llama.cpp's server, and the cost of one that saves nothing."""
 
 import itertools
 import json
@@ -28,7 +28,14 @@ PLAIN = Engine("modelyard-serve", "modelyard:", {**NO_REUSE, **NO_DRAFTS})
 SERVED = [LOOKUP, PLAIN, LOOKUP.control()]
 PEERS = {
     "llama-server-f16": [],
-    "llama-server-f16-lookup": ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 2, "--spec-ngram-simple-size-m", 4],
+    "llama-server-f16-lookup": [
+        "--spec-type",
+        "ngram-simple",
+        "--spec-ngram-simple-size-n",
+        2,
+        "--spec-ngram-simple-size-m",
+        4,
+    ],
 }
 CONVERTERS = [Engine(name, "llama_server:Converter", {"precision": "F16"}) for name in PEERS]
 DIRECT = Engine("modelyard-direct", "modelyard:ConstrainedGenerator", {"precision": "fp32", **NO_REUSE, **NO_DRAFTS})
@@ -127,7 +134,7 @@ def race_extraction(servers: Mapping[str, Server], messages: list[str]) -> Race:
     log("Extraction")
     turns: dict[str, Turn] = {name: partial(extract, server) for name, server in servers.items()}
     if ours := [each.name for each in (LOOKUP, PLAIN) if each.name in servers]:
-        # Drafts do not change the text, so either server gives the lengths of both's records.
+        # Drafts do not change the text, so either server gives the lengths of the records.
         lengths = {each: extract(servers[ours[0]], each).value.tokens for each in (records.WARM_UP, *messages)}
         turns |= {free(name): partial(write_freely, servers[name], lengths) for name in ours}
     result = race(turns, (records.WARM_UP,), [(message,) for message in messages])
