@@ -22,7 +22,7 @@ from benchmarks.report import Report, Table, Target, leads, verdicts
 from benchmarks.servers import Server, llama_server, started
 from benchmarks.workloads import Corpus, Workload
 
-ROUNDS = 8
+ROUNDS = 11
 LOOKUP = Engine("modelyard-serve-lookup", "modelyard:", NO_REUSE)
 PLAIN = Engine("modelyard-serve", "modelyard:", {**NO_REUSE, **NO_DRAFTS})
 SERVED = [LOOKUP, PLAIN, LOOKUP.control()]
@@ -46,12 +46,14 @@ RESPONSE_FORMAT = {"type": "json_schema", "json_schema": {"name": "order", "stri
 TOKENS, RECORDS, LENGTH, VALID = "Tokens a second", "Records a second", "Tokens a record", "Valid"
 
 # These targets are a few percent of a call, so they get more and shorter rounds than extraction does.
-UNFORCED = "[^{}]*"
+# A bound keeps llguidance from reusing a mask. It has a shortcut for the characters of a JSON string, and none for
+# the second pattern, for which it walks the whole vocabulary.
+UNFORCED = {"no quotes": '[^"]{0,2000}', "no braces": "[^{}]{0,2000}"}
 WORKLOADS = (Workload("One stream", 1, 8, 32), Workload("Eight streams", 8, 8, 24))
-UNFORCED_ROUNDS, FIRST_TOKEN_ROUNDS = 3, 6  # for each round of extraction
+UNFORCED_ROUNDS, FIRST_TOKEN_ROUNDS = 2, 4  # for each round of extraction
 SHORT_PROMPT, CALLS = "Order", 4
-FREE, MATCHING, NEW, CACHED = "free text", "a regex", "a new schema", "a cached schema"
-FIRST, SAME = "First token (ms)", "Same tokens"
+FREE, NEW, CACHED = "free text", "a new schema", "a cached schema"
+FIRST = "First token (ms)"
 
 
 class Answer(NamedTuple):
@@ -84,7 +86,8 @@ def run(bench: Bench) -> Report:
         Target("The same in records a second", extraction.compare(LOOKUP.name, PEERS), "at least", 2),
         Target("modelyard's records that are not valid", invalid, "at most", 0, "{}"),
         *(
-            Target(f"Nothing forced, {each.name.lower()}", result.compare(MATCHING, [FREE]), "at least", 0.95)
+            Target(f"Nothing forced ({name}), {each.name.lower()}", result.compare(name, [FREE]), "at least", 0.95)
+            for name in UNFORCED
             for each, result in unforced.items()
         ),
         Target(f"Added to the first token by {NEW}", added(first, NEW), "at most", 20, "{:.1f} ms"),
@@ -179,7 +182,7 @@ def free_turns(workers: Mapping[str, Worker]) -> Iterator[tuple[str, Worker]]:
 def unforced_turns(workers: Mapping[str, Worker]) -> dict[str, Turn]:
     turns: dict[str, Turn] = {name: partial(worker.turn, "generate") for name, worker in free_turns(workers)}
     if worker := workers.get(DIRECT.name):
-        turns[MATCHING] = partial(worker.turn, "generate_matching", UNFORCED)
+        turns |= {name: partial(worker.turn, "generate_matching", regex) for name, regex in UNFORCED.items()}
     return turns
 
 
@@ -212,21 +215,14 @@ def cost_table(unforced: Mapping[Workload, Race], first: Race) -> Table:
     table = Table(
         f"Direct calls without drafts, in tokens a second on {' and '.join(each.shape for each in unforced)}, over "
         f"{rounds} rounds. The first token follows a prompt of one token, over {first.rounds} rounds of {CALLS} calls.",
-        {**{each.name: ".1f" for each in unforced}, SAME: "", FIRST: ".1f"},
+        {**{each.name: ".1f" for each in unforced}, FIRST: ".1f"},
         corner="Form",
     )
     for workload, result in unforced.items():
         table.put_speeds(workload.name, result, workload.counted_tokens)
-    if MATCHING in table.rows:
-        table.put(MATCHING, SAME, share(same for result in unforced.values() for same in same_tokens(result)))
     for name, replies in first.replies.items():
         table.put(name, FIRST, 1000 * statistics.median(reply.value for reply in replies))
     return table
-
-
-def same_tokens(result: Race) -> Iterator[bool]:
-    for ours, theirs in zip(result.replies[MATCHING], result.replies[FREE], strict=True):
-        yield from (a == b for a, b in zip(ours.value, theirs.value, strict=True))
 
 
 def share(flags: Iterable[bool]) -> str:
