@@ -101,6 +101,7 @@ class Scheduler:
                 f"At {claim.length:,} tokens, this request needs {wanted:,} MB, and the attention cache has {given:,}. "
                 "Raise attention_cache_mb, or ask for fewer tokens or sequences."
             )
+            request.error.__cause__ = MemoryError()  # for `blame_for`: the budget follows the machine's free memory
             request.done = True
         return request.done
 

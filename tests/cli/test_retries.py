@@ -82,6 +82,14 @@ def test_requests_that_fail_with_their_neighbour_are_answered(cli, tiny_llama, m
     assert [record.keys() & {"result", "error", "retry"} for record in records()] == [{"result"}, {"error"}, {"result"}]
 
 
+def test_a_row_that_the_attention_cache_cannot_hold_is_answered_once_there_is_room(cli, tiny_llama):
+    INPUT.write_text("\n".join(map(json.dumps, ["a", "xz" * 40])))
+    run = partial(cli, "run", "text-generation", "-m", tiny_llama, "-s", "max_new_tokens=4", *FILES)
+    assert "Raise attention_cache_mb" in run("-s", "attention_cache_mb=0.04").err
+    assert ["result" in record for record in records()] == [True, False]
+    assert run().status == 0
+
+
 def test_retries_that_were_interrupted_keep_their_work_wherever_the_journal_ends(run, toy):
     toy.SCRIPT |= {row: [InputError("Bad.")] for row in "bdfh"}
     run()
