@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -50,7 +51,8 @@ def oldest(tmp_path_factory):
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile", *pins], check=True
     )
-    return python
+    yield python
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")
