@@ -29,7 +29,7 @@ class Record(NamedTuple):
 def find_header(lines: Iterator[Row], delimiters: str, wanted: Wanted) -> int:
     """The line that names the wanted column, if what is above it looks like titles. Otherwise the first row.
 
-    Titles have fewer cells than the header, or a blank line below them.
+    Titles are comments, or have fewer cells than the header, or a blank line below them.
     """
     lines, delimiters = _after_declaration(lines, delimiters)
     widest = previous = 0
@@ -40,7 +40,7 @@ def find_header(lines: Iterator[Row], delimiters: str, wanted: Wanted) -> int:
         if wanted.is_among(names):
             below_titles = previous and (len(names) > widest or line.line > previous + 1)
             return line.line if below_titles else FIRST_ROW
-        widest, previous = max(widest, len(names)), line.line
+        widest, previous = widest if line.value.startswith("# ") else max(widest, len(names)), line.line
     return FIRST_ROW
 
 

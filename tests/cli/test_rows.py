@@ -125,6 +125,7 @@ def test_a_broken_quote_in_every_row_takes_linear_time() -> None:
         ('Details,,Values\nid,text,score\n1,"a, b",2\n2,c,3', None, None),
         ("sep=;\nSurvey\nid;text\n1;a, b\n2;c", None, None),
         ('Spring survey\n\ntext\n"a, b"\nc', None, None),
+        ('# Exported: May, 2020\n# Source: us\ntext\n"a, b"\nc', None, None),
         ("text\na, b\nc", None, None),  # as saved where the delimiter is a semicolon
         ('Spring survey\n\nquestion\n"a, b"\nc', None, 3),
         ('"a, b"\nc', None, 0),
