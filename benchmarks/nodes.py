@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 import psutil
@@ -51,7 +51,9 @@ class Node:
             "PYTHONPATH": str(Path(__file__).parents[1]),
         }
         self._started: list[Popen[str]] = []
-        self._keeper = stack.enter_context(Popen([*_UNSHARE, "cat"], stdin=PIPE, stdout=PIPE, bufsize=0))
+        self._keeper = stack.enter_context(
+            Popen([*_UNSHARE, "cat"], bufsize=0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        )
         self._keeper.stdin.write(b"\n")
         self._keeper.stdout.readline()
         [self.init] = psutil.Process(self._keeper.pid).children()

@@ -83,7 +83,7 @@ def a_rank(run: Run) -> int:
 
 def an_actor(run: Run) -> int:
     with nodes.cluster() as (head, other):
-        run.interrupt(head.start(run.on_ray), lambda: kill_one(other.processes(), "ray::MapWorker"))
+        run.interrupt(head.start(run.on_ray), lambda: kill_one(other.processes(), "ray::PipelineActor"))
         return run.resume(lambda: head.start(run.on_ray))
 
 

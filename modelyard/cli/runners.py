@@ -41,6 +41,4 @@ def on_ray(keywords: Mapping[str, Any], address: str, resources: Mapping[str, An
 
     request, recipe = check(Request, resources, origin="--ray"), Recipe.of(**keywords)
     with redirect_stdout(sys.stderr), connect(address, logging_level=logging.ERROR):  # Ray prints what workers print
-        pool = Pool(recipe, request)
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # what stops a job comes back as an error
-        yield pool
+        yield Pool(recipe, request)

@@ -13,8 +13,9 @@ from modelyard.runtime.resources import default_threads
 
 @PIPELINES.register_module("witness", "witness")
 class Witness(Pipeline):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, ballast: int = 0) -> None:
         super().__init__()
+        self.ballast = ballast
         self.folder = Path(folder)
         self.log("loads", os.getpid())
 
@@ -29,6 +30,7 @@ class Witness(Pipeline):
                 time.sleep(0.05)
         self.log("runs", inputs)
         place = {"threads": default_threads(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        place["ballast"] = " " * self.ballast
         return {"echo": inputs, "network": os.path.realpath("/proc/self/ns/net").rpartition("/")[2], **place}
 
     def log(self, name, value):

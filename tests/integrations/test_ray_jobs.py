@@ -199,6 +199,7 @@ class TestOnTwoNodes:
         with command(tmp_path, witness, map(json.dumps, texts), "--ray", cluster.address) as process:
             victim, _ = waiting_workers(tmp_path, 2, lambda: process.poll() is None)
             os.kill(victim, signal.SIGKILL)
+            waiting_workers(tmp_path, 3, lambda: process.poll() is None)
             (tmp_path / "go").touch()
             _, err = process.communicate()
         assert process.returncode == 0, err
@@ -209,6 +210,14 @@ class TestOnTwoNodes:
         }
         loads = logged(tmp_path, "loads")
         assert len(loads) == len(set(loads)) == 4  # the trial, two actors, and one in the victim's place
+
+    def test_the_command_gives_up_on_a_row_that_kills_every_worker_for_now(self, cluster, witness, tmp_path):
+        with command(tmp_path, witness, ['"a"', '"crash"', '"b"'], "--ray", cluster.address) as process:
+            _, err = process.communicate()
+        assert process.returncode == 3, err
+        first, crashed, last = records(tmp_path)
+        assert (first["result"]["echo"], crashed["retry"], last["result"]["echo"]) == ("a", True, "b")
+        assert "died 2 times on this input" in crashed["error"]
 
     def test_a_lost_node_loses_and_doubles_nothing(self, cluster, witness, tmp_path):
         """It is the last test, since it leaves one node."""

@@ -16,13 +16,15 @@ def lines(path):
 
 
 @pytest.mark.large
+@pytest.mark.timeout(900)
 def test_a_node_that_is_lost_during_the_job_loses_and_doubles_nothing(tmp_path):
+    """The results outgrow Ray's object store, so they cannot wait there for the lost actor to come back."""
     if obstacle := nodes.obstacle():
         pytest.skip(obstacle)
     texts = [f"wait {number}" if number >= 300 else str(number) for number in range(3000)]
     texts[7] = texts[2900] = "bad"
     toys = str(Path(__file__).with_name("ray_toys.py"))
-    config = {"task": "witness", "imports": [toys], "pipeline": {"folder": str(tmp_path)}}
+    config = {"task": "witness", "imports": [toys], "pipeline": {"folder": str(tmp_path), "ballast": 100_000}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "in.txt").write_text("\n".join(texts))
     command = [sys.executable, "-m", "modelyard", "run", "config.json", "-i", "in.txt", "-o", "out.jsonl"]

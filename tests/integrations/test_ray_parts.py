@@ -13,7 +13,8 @@ import pytest
 from modelyard.errors import Blame, ConfigError, InputError, MissingExtraError, ModelyardError, PipelineError, blame_for
 from modelyard.integrations.ray import start_local
 from modelyard.integrations.ray.cluster import Request, place
-from modelyard.integrations.ray.layouts import Columns, Pickles
+from modelyard.integrations.ray.dispatch import Pickles
+from modelyard.integrations.ray.layouts import Columns
 from modelyard.integrations.ray.worker import Ledger, Recipe
 from modelyard.pipelines.items import Failure
 from tests.isolation import run_python
@@ -65,6 +66,14 @@ def test_the_ledger_counts_deaths_and_not_neighbours_with_the_same_work():
     assert [ledger.hold(worker, b"work") for worker in "abc"] == [0, 1, 2]
 
 
+def test_a_death_that_the_driver_reports_counts_at_once_and_only_once():
+    ledger = Ledger()
+    ledger.hold("a", b"work")
+    ledger.bury("a")
+    ledger.bury("a")
+    assert [ledger.hold(worker, b"work") for worker in "ba"] == [1, 1]
+
+
 def test_lists_of_numbers_reach_the_pipeline_as_arrays():
     audio = {"array": np.zeros(3, np.int16), "sampling_rate": 8000}
     messages = [{"role": "user", "content": "Hi"}]
@@ -97,9 +106,7 @@ def test_an_outcome_that_cannot_be_unpickled_costs_only_its_row():
             super().__init__(f"{first} {second}")
 
     layout = Pickles()
-    good, lock, own = layout.read(
-        layout.write(next(layout.blocks("abc", 3)), [{"a": 1}, threading.Lock(), OwnError("No", "good.")])
-    )
+    good, lock, own = layout.read(layout.write([], [{"a": 1}, threading.Lock(), OwnError("No", "good.")]))
     assert good == {"a": 1}
     assert isinstance(lock, ModelyardError)
     assert (isinstance(own, ModelyardError), str(own)) == (True, "No good.")
@@ -108,17 +115,8 @@ def test_an_outcome_that_cannot_be_unpickled_costs_only_its_row():
 def test_an_error_still_tells_whose_fault_it_is_after_its_way_from_the_worker():
     no_memory = Failure(MemoryError()).at(None)
     layout, errors = Pickles(), [InputError("No."), no_memory, PipelineError("Odd.")]
-    found = layout.read(layout.write(next(layout.blocks("abc", 3)), errors))
+    found = layout.read(layout.write([], errors))
     assert list(map(blame_for, found)) == [Blame.INPUT, Blame.MACHINE, Blame.UNKNOWN]
-
-
-@pytest.mark.parametrize("order", [(0, 2, 1), (0, 0, 1, 2), (1, 2)], ids=["swapped", "doubled", "lost"])
-def test_results_out_of_place_are_never_handed_on(order):
-    layout = Pickles()
-    blocks = list(layout.blocks("abcde", 2))
-    assert "".join(layout.in_order(blocks)) == "abcde"
-    with pytest.raises(PipelineError, match="out of order"):
-        list(layout.in_order(blocks[number] for number in order))
 
 
 @pytest.mark.parametrize("where", ["model", "config"])

@@ -1,25 +1,14 @@
-"""The two ways in which inputs and outcomes lie in Arrow tables."""
+"""How inputs and outcomes lie in the Arrow tables of a data set."""
 
-import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowPythonObjectArray
 
-from modelyard.errors import (
-    Blame,
-    ConfigError,
-    InputError,
-    MachineError,
-    ModelyardError,
-    PipelineError,
-    blame_for,
-    suggest,
-)
+from modelyard.errors import ConfigError, ModelyardError, suggest
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -61,45 +50,6 @@ class Columns:
             return ArrowPythonObjectArray.from_objects(results)
         self._output_type = column.type
         return column
-
-
-class Pickles:
-    """Numbered, pickled values, which come back exactly as they were, whatever their types."""
-
-    def blocks(self, inputs: Iterable[Any], size: int) -> Iterator[Any]:
-        numbered = enumerate(inputs)
-        while block := list(islice(numbered, size)):
-            numbers, values = zip(*block, strict=True)
-            yield self.write(pa.table({"number": numbers}), list(values))
-
-    def read(self, batch: Any, *, arrays: bool = True) -> list[Any]:
-        return list(map(pickle.loads, batch["value"].to_pylist()))
-
-    def write(self, batch: Any, outcomes: list[Any]) -> Any:
-        values = (_plain_error(each) if isinstance(each, ModelyardError) else each for each in outcomes)
-        return pa.table({"number": batch["number"], "value": pa.array(map(_pickled, values), pa.large_binary())})
-
-    def in_order(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """The batches' values. One that is out of place stops the job, since it would be taken for another row's."""
-        done = 0
-        for batch in batches:
-            if batch["number"].to_pylist() != list(range(done, done + len(batch))):
-                raise PipelineError(f"Ray's results were out of order after {done:,} rows. Run again to resume.")
-            done += len(batch)
-            yield from self.read(batch)
-
-
-def _plain_error(error: ModelyardError) -> ModelyardError:
-    """A pickle loses an error's causes, and may be unable to call the constructor of a plugin's class."""
-    kinds = {Blame.INPUT: InputError, Blame.MACHINE: MachineError, Blame.UNKNOWN: ModelyardError}
-    return kinds[blame_for(error)](str(error))
-
-
-def _pickled(value: Any) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        return pickle.dumps(PipelineError(f"The result cannot be sent from its worker: {error}."))
 
 
 def _with_arrays(value: Any, kind: Any) -> Any:

@@ -1,12 +1,14 @@
-"""A pipeline on a pool of Ray Data's actors."""
+"""A pipeline on a pool of Ray actors, over a data set or a stream of inputs."""
 
 import os
 from collections.abc import Generator, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from modelyard.config import check
-from modelyard.errors import ConfigError, MachineError, ModelyardError, PipelineError
+from modelyard.errors import ConfigError, MachineError, ModelyardError
 from modelyard.integrations.ray.cluster import Request, import_ray, place, start_local
+from modelyard.integrations.ray.dispatch import Dispatcher, Pickles
 from modelyard.integrations.ray.worker import Ledger, PipelineActor, Recipe, resolved_config
 
 ROWS_PER_CALL = 64
@@ -55,7 +57,6 @@ class Pool:
     """Places the actors, and tries the recipe on a worker. `config` is what it resolved to, and what they all load."""
 
     def __init__(self, recipe: Recipe, request: Request, *, spare: bool = False, reads: bool = False) -> None:
-        import_ray("ray.data")
         self._ray = ray = import_ray()
         if not ray.is_initialized():
             start_local()
@@ -69,13 +70,11 @@ class Pool:
         self._resources = {"num_cpus": self._placement.num_cpus, "num_gpus": self._placement.num_gpus}
         self.config = self._try(recipe)
 
-    def map(self, dataset: Any, layout: Any, rows_per_call: int, actors: int | None = None) -> Any:
-        here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
-        ledger = self._ray.remote(num_cpus=0, label_selector=here)(Ledger).remote()
+    def map(self, dataset: Any, layout: Any, rows_per_call: int) -> Any:
         return dataset.map_batches(
             PipelineActor,
-            fn_constructor_args=(Recipe.of(self.config), self._placement, layout, ledger),
-            compute=self._ray.data.ActorPoolStrategy(size=actors or self._placement.actors),
+            fn_constructor_args=(Recipe.of(self.config), self._placement, layout, self._new_ledger()),
+            compute=self._ray.data.ActorPoolStrategy(size=self._placement.actors),
             batch_size=rows_per_call,
             batch_format="pyarrow",
             **self._resources,
@@ -83,23 +82,24 @@ class Pool:
 
     def outcomes(self, inputs: Iterable[Any], count: int, *, alone: bool = False) -> Generator[Any]:
         """The result or error of each input, in order. There are about `count`. With `alone`, none shares a batch."""
-        from modelyard.integrations.ray.layouts import Pickles
-
-        layout, actors = Pickles(), min(self._placement.actors, count)
-        most = 1 if alone else ROWS_PER_CALL
-        size = max(1, min(most, count // (4 * actors or 1)))  # a few long inputs are shared out too
-        # The object store spills to disk, so the driver holds one block at a time.
-        if not (blocks := list(map(self._ray.put, layout.blocks(inputs, size)))):
-            return
-        dataset = self.map(self._ray.data.from_arrow_refs(blocks), layout, size, actors)
-        context = dataset.context
-        context.execution_options.preserve_order = True
-        context.enable_progress_bars = False
-        context.execution_no_progress_timeout_s = -1  # a batch of recordings may take hours
+        number = max(1, min(self._placement.actors, count))
+        size = 1 if alone else max(1, min(ROWS_PER_CALL, count // (4 * number)))  # a few long inputs are shared too
+        layout, ledger, recipe, rest = Pickles(), self._new_ledger(), Recipe.of(self.config), iter(inputs)
+        kind = self._ray.remote(
+            max_restarts=-1, allow_out_of_order_execution=True, scheduling_strategy="SPREAD", **self._resources
+        )(PipelineActor)
+        actors = [kind.remote(recipe, self._placement, layout, ledger) for _ in range(number)]
         try:
-            yield from layout.in_order(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
-        except self._ray.exceptions.RayError as error:
-            raise PipelineError(f"Ray stopped the job, which the same command resumes: {error}") from error
+            dispatcher = Dispatcher(actors * (2 if size == ROWS_PER_CALL else 1), ledger)
+            for batch in dispatcher.run(iter(lambda: layout.write([], islice(rest, size)), [])):
+                yield from layout.read(batch)
+        finally:
+            for actor in actors:
+                self._ray.kill(actor)
+
+    def _new_ledger(self) -> Any:
+        here = {"ray.io/node-id": self._ray.get_runtime_context().get_node_id()}
+        return self._ray.remote(num_cpus=0, label_selector=here)(Ledger).remote()
 
     def _try(self, recipe: Recipe) -> dict[str, Any]:
         trial = self._ray.remote(max_calls=1, max_retries=1, **self._resources)(resolved_config)

@@ -93,17 +93,21 @@ class Ledger:
 
     def hold(self, worker: str, work: bytes) -> int:
         """Returns how many workers have died holding that work."""
-        if worker in self._held:
-            self._deaths[self._held[worker]] += 1
+        self.bury(worker)
         self._held[worker] = work
         return self._deaths[work]
 
     def release(self, worker: str) -> None:
-        del self._held[worker]
+        self._held.pop(worker, None)
+
+    def bury(self, worker: str) -> None:
+        """Count its death now, for work that goes to another worker before this one has restarted."""
+        if worker in self._held:
+            self._deaths[self._held.pop(worker)] += 1
 
 
 class PipelineActor:
-    """`layout`, one of `layouts`, reads a table's inputs and writes their outcomes: results or ModelyardErrors."""
+    """`layout` reads a batch's inputs and writes their outcomes: results or ModelyardErrors."""
 
     def __init__(self, recipe: Recipe, placement: Placement, layout: Any, ledger: Any) -> None:
         self._pipe = _load(recipe, placement)
@@ -116,6 +120,10 @@ class PipelineActor:
 
     def __call__(self, batch: Any) -> Any:
         return self._layout.write(batch, self._run(self._layout.read(batch, arrays=self._arrays)))
+
+    def name(self) -> str:
+        """What the ledger knows it by."""
+        return str(self._id)
 
     def _run(self, inputs: list[Any]) -> list[Any]:
         """A batch that keeps killing its worker runs row by row, and a row that does so fails."""
