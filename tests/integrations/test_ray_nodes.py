@@ -39,6 +39,7 @@ def test_a_node_that_is_lost_during_the_job_loses_and_doubles_nothing(tmp_path):
         _, err = job.communicate()
 
     assert job.returncode == 3, err
+    assert "retries remaining" not in err  # Ray would say so for as long as the node is away
     records = list(map(json.loads, lines(tmp_path / "out.jsonl")))
     assert [record["result"]["echo"] if "result" in record else record["error"] for record in records] == [
         "No good." if text == "bad" else text for text in texts

@@ -6,6 +6,7 @@ other has room, nothing after that batch can be written.
 
 import heapq
 import pickle
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from modelyard.errors import Blame, InputError, MachineError, ModelyardError, Pi
 from modelyard.integrations.ray.cluster import import_ray
 
 BATCHES_AHEAD = 32  # for each actor: how far the others go on while one batch is late
+GREETING_SECONDS = 1.0  # between calls to an actor that is away. Ray would log each retry of its own
 
 Batch = list[bytes]
 
@@ -41,8 +43,7 @@ class Dispatcher:
         self._unsent: list[int] = []  # a heap
         self._inputs: dict[int, Batch] = {}
         self._outcomes: dict[int, Batch] = {}
-        for actor in actors:
-            self._await_start(actor)
+        self._away, self._next_greeting = list(actors), 0.0
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         numbered, due = enumerate(batches), 0
@@ -68,17 +69,18 @@ class Dispatcher:
             self._calls[actor.__call__.remote(self._inputs[number])] = actor, number
 
     def _receive(self, *, wait: bool) -> None:
-        ready, _ = self._ray.wait(list(self._calls), timeout=None if wait else 0)
+        if time.monotonic() >= self._next_greeting:
+            self._calls |= {actor.name.remote(): (actor, None) for actor in self._away}
+            self._away, self._next_greeting = [], time.monotonic() + GREETING_SECONDS
+        if wait and not self._calls:
+            time.sleep(GREETING_SECONDS)
+        ready, _ = self._ray.wait(list(self._calls), timeout=GREETING_SECONDS if wait else 0)
         for call in ready:
             actor, number = self._calls.pop(call)
             try:
                 answer = self._ray.get(call)
             except self._ray.exceptions.RayError as error:
-                if number is None or isinstance(error, self._ray.exceptions.RayTaskError):
-                    raise PipelineError(f"Ray stopped the job, which the same command resumes: {error}") from error
-                self._ray.get(self._ledger.bury.remote(self._names[actor]))
-                heapq.heappush(self._unsent, number)
-                self._await_start(actor)
+                self._take_back(actor, number, error)
                 continue
             if number is None:
                 self._names[actor] = answer
@@ -86,8 +88,15 @@ class Dispatcher:
                 self._outcomes[number] = answer
             self._free.append(actor)
 
-    def _await_start(self, actor: Any) -> None:
-        self._calls[actor.name.options(max_task_retries=-1).remote()] = actor, None
+    def _take_back(self, actor: Any, number: int | None, error: Exception) -> None:
+        """A lost batch is sent again. An actor that cannot start, or that raises an error, stops the job."""
+        kinds = self._ray.exceptions
+        if number is not None and not isinstance(error, kinds.RayTaskError):
+            self._ray.get(self._ledger.bury.remote(self._names[actor]))
+            heapq.heappush(self._unsent, number)
+        elif not isinstance(error, kinds.ActorUnavailableError):
+            raise PipelineError(f"Ray stopped the job, which the same command resumes: {error}") from error
+        self._away.append(actor)
 
 
 def _plain_error(error: ModelyardError) -> ModelyardError:
