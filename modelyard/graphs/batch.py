@@ -1,7 +1,8 @@
 """A batch inside a graph. Layers see only its real tokens, end to end; only portable attention pads them."""
 
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,6 +32,11 @@ class Batch:
     def sequences(self, x: Value) -> Value:
         """What native attention must know of each row, whose tokens `x` has. Without a cache, that is their number."""
         return self.graph.op("ReduceSum", self.real.cast(np.int32), self.graph.ints([1]))
+
+    @property
+    def final_lengths(self) -> Value:
+        """For each token, the length of its sequence, with the part of its prompt that is still to come."""
+        raise NotImplementedError("only a decoder's rotary embedding can depend on the length")
 
     @functools.cached_property
     def distances(self) -> Value:
@@ -148,7 +154,7 @@ class DecoderBatch(Batch):
         past, new, wanted = (
             graph.input(name, np.int32, ["batch"]) for name in ("past_lengths", "input_lengths", "logit_counts")
         )
-        self.new_lengths = new
+        self.past_lengths, self.new_lengths = past, new
         totals = past + new
         self.last_positions = totals + -1
         self.key_count = graph.op("Max", graph.op("ReduceMax", totals, keepdims=0), self.column_count.cast(np.int32))
@@ -159,6 +165,10 @@ class DecoderBatch(Batch):
             "Gather", self._flat(self._token_at_place), self._indices(graph.op("And", self.real, late))
         )
 
+    @functools.cached_property
+    def final_lengths(self) -> Value:
+        return self.per_token(self.graph.input("final_lengths", np.int32, ["batch"]))
+
     def per_token(self, per_row: Value) -> Value:
         return self._spread(self._column(per_row))
 
@@ -166,8 +176,24 @@ class DecoderBatch(Batch):
         return self.graph.op("Unsqueeze", per_row.cast(np.int64), self.graph.ints([1]))
 
 
+class Lane:
+    """A cache of blocks, and the table of each sequence's blocks in it. Layers that keep the same span share one."""
+
+    def __init__(self, graph: Graph, prefix: str) -> None:
+        self._shape: list[int | str] = [f"{prefix}blocks", 1]
+        self.sequences = graph.input(f"{prefix}sequences", np.int32, ["sequences", f"{prefix}columns"])
+        self.cache = graph.input(f"{prefix}cache", np.uint8, self._shape)
+        self._filled: Counter[Hashable] = Counter()
+
+    def place(self, size: int, use: Hashable = None) -> int:
+        """Where in a block one more layer of `size` bytes starts. A block serves one `use` at a time."""
+        self._filled[use] += size
+        self._shape[1] = max(self._filled.values())
+        return self._filled[use] - size
+
+
 class PagedBatch(Batch):
-    """The tokens that some sequences add to one cache of blocks. They arrive packed, and nothing is ever padded.
+    """The tokens that some sequences add to their caches. They arrive packed, and nothing is ever padded.
 
     `wanted` lists the tokens that get logits. `kernels/c/attention.c` describes the other inputs.
     """
@@ -176,19 +202,15 @@ class PagedBatch(Batch):
         self.graph = graph
         self.tokens, self.positions = (graph.input(name, np.int64, ["tokens"]) for name in ("input_ids", "positions"))
         self.wanted = graph.input("wanted", np.int64, ["wanted"])
-        self._sequences = graph.input("sequences", np.int32, ["sequences", "sequence_columns"])
-        self._cache_shape: list[int | str] = ["blocks", 1]
-        self.cache = graph.input("cache", np.uint8, self._cache_shape)
-
-    def sequences(self, x: Value) -> Value:
-        return self._sequences
+        self.lane = functools.cache(functools.partial(Lane, graph))
 
     @functools.cached_property
     def sources(self) -> Value:
         return self.graph.input("sources", np.int32, ["sources", "source_columns"])
 
-    def set_block_bytes(self, count: int) -> None:
-        self._cache_shape[1] = count
+    @functools.cached_property
+    def final_lengths(self) -> Value:
+        return self.graph.input("final_lengths", np.int64, ["tokens"])
 
 
 def decoder_batch(graph: Graph, target: Target) -> DecoderBatch | PagedBatch:

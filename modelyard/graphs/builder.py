@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from modelyard.errors import ModelError
 from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
-from modelyard.graphs.heads import Heads, Rotary, Scoring
+from modelyard.graphs.heads import DeltaHeads, Experts, Heads, Rotary, Routing, Scoring
+from modelyard.graphs.rotation import Rotation
 from modelyard.graphs.native.operators import NativeOperators
 from modelyard.graphs.native.pruning import keep_rows
 from modelyard.graphs.portable.operators import PortableOperators
@@ -53,6 +54,7 @@ class Builder:
         self._operators = (NativeOperators if target.kernels == "native" else PortableOperators)(batch, target)
         # A table stays as it is stored: it is exact, and rows that are never looked up are never read from disk.
         self._table = functools.cache(lambda name: batch.graph.constant(weights[f"{name}.weight"], name))
+        self._rotate = Rotation(batch)
         self._path = ""
         self._role = Role.PLAIN
 
@@ -172,13 +174,11 @@ class Builder:
     def layer_norm(self, x: Value, name: str, epsilon: float, *, bias: bool = True) -> Value:
         return self._norm(x, name, epsilon, ["weight", "bias" if bias else None])
 
-    def rms_norm(self, x: Value, name: str, epsilon: float, *, head_size: int | None = None) -> Value:
-        """With `head_size`, each head is normalised by itself."""
-        if head_size is None:
-            return self._norm(x, name, epsilon, ["weight"])
-        heads = self.op("Reshape", x, self._graph.ints([-1, head_size]), width=head_size)
-        assert x.width is not None
-        return self.op("Reshape", self.rms_norm(heads, name, epsilon), self._graph.ints([-1, x.width]), width=x.width)
+    def rms_norm(
+        self, x: Value, name: str, epsilon: float, *, head_size: int | None = None, offset: float = 0
+    ) -> Value:
+        """With `head_size`, each head is normalised by itself. The gain is `name.weight` plus `offset`."""
+        return self._norm(x, name, epsilon, ["weight"], head_size, offset)
 
     def activation(self, x: Value, kind: Activation) -> Value:
         op, attributes = _ACTIVATIONS[kind]
@@ -205,6 +205,9 @@ class Builder:
         self._check_widths(qkv, heads.widths if len(qkv) > 1 else [sum(heads.widths)])
         if heads.count % heads.kv:
             raise ModelError(f"{self._path}: {heads.count} query heads cannot share {heads.kv} key heads evenly.")
+        if rotary and not self._operators.rotates(rotary, heads):
+            *turning, values = qkv if len(qkv) > 1 else self.split(qkv[0], heads.widths)
+            qkv, rotary = (*(self._rotate(x, heads.size, rotary) for x in turning), values), None
         return self._operators.attention(qkv, heads, self._path, Scoring(bias, rotary, window, soft_cap))
 
     def cross_attention(self, queries: Value, *, heads: Heads, length: int | None = None) -> Value:
@@ -215,6 +218,44 @@ class Builder:
         assert isinstance(self._batch, DecoderBatch | PagedBatch), "only a decoder attends to an encoder"
         self._check_widths([queries], heads.widths[:1])
         return self._operators.cross_attention(queries, heads, self._path, length)
+
+    def experts(self, x: Value, scores: Value, layers: Sequence[str], routing: Routing) -> Value:
+        """Each token goes through the MLPs that it `scores` highest, weighted by the softmax of those scores.
+
+        Expert n computes down(silu(gate(x)) * up(x)). `layers` name these three, in that order, under the path `n`.
+        """
+        self._check_widths([scores], [routing.count])
+        sample = self.weight(f"0.{layers[0]}.weight")
+        inner, dtype, shape = len(sample), sample.dtype, (len(sample), x.width)
+
+        def read(layer: str, shape: tuple[int | None, ...]) -> Iterator[Array]:
+            for name in (f"{expert}.{layer}" for expert in range(routing.count)):
+                if (weight := self.weight(f"{name}.weight")).shape != shape or weight.dtype != dtype:
+                    raise self._mismatch(name, weight, f"{list(shape)} in {dtype}")
+                yield weight
+
+        matrices = [functools.partial(read, *each) for each in zip(layers, (shape, shape, shape[::-1]), strict=True)]
+        x, experts = x.cast(self._target.dtype(self._role)), Experts(routing, inner, dtype, matrices)
+        return self._operators.experts(x, scores, experts, self._path, self._role)
+
+    def causal_convolution(self, x: Value, name: str, *, bias: bool = False) -> Value:
+        """In a decoder: each feature becomes a sum of its own last values, by `name.weight` of [features, 1, taps]."""
+        _, weight, added = self._read_linear(name, bias)
+        if weight.ndim != 3 or weight.shape[:2] != (x.width, 1) or weight.shape[2] < 2:
+            raise self._mismatch(name, weight, f"[{x.width}, 1, 2 or more]")
+        return self._operators.convolution(x, weight[:, 0].T, added, self._name(name))
+
+    def delta_rule(self, qkv: Value, decays: Value, strengths: Value, heads: DeltaHeads) -> Value:
+        """In a decoder: linear attention by the gated delta rule, with `A_log` and `dt_bias` as Gated DeltaNet has them.
+
+        `decays` and `strengths` have a number for each value head, before its softplus or sigmoid.
+        """
+        count, arrays = heads.value_count, {name: self.weight(name).astype(np.float32) for name in ("A_log", "dt_bias")}
+        self._check_widths([qkv, decays, strengths], [2 * heads.key_count * heads.key_size + heads.width, count, count])
+        for name, array in arrays.items():
+            if array.shape != (count,) or count % heads.key_count:
+                raise self._mismatch(name, array, f"{count} value heads, shared evenly by {heads.key_count} key heads")
+        return self._operators.delta_rule(qkv, [decays, strengths], arrays["A_log"], arrays["dt_bias"], heads, self._path)
 
     def distance_bias(self, table: Array) -> Value:
         """A `bias` for attention, from a [2 * reach + 1, heads] table for keys at -reach to +reach from the query."""
@@ -245,14 +286,22 @@ class Builder:
             bias = np.concatenate([each.astype(np.float32) for each in biases])
         return self._operators.product(x.cast(self._target.dtype(self._role)), weight, bias, name, self._role, shift)
 
-    def _norm(self, x: Value, name: str, epsilon: float, parameters: list[str | None]) -> Value:
+    def _norm(
+        self,
+        x: Value,
+        name: str,
+        epsilon: float,
+        parameters: list[str | None],
+        head_size: int | None = None,
+        offset: float = 0,
+    ) -> Value:
         old = {"weight": "gamma", "bias": "beta"} if self.has(f"{name}.gamma") else {}  # names from TensorFlow
-        arrays = [
+        gain, *rest = (
             self.weight(f"{name}.{old.get(each, each)}") if each else np.zeros(x.width or 0) for each in parameters
-        ]
-        if arrays[0].shape != (x.width,):
-            raise self._mismatch(name, arrays[0], f"{x.width} features")
-        return self._operators.norm(x, arrays, self._name(name), epsilon)
+        )
+        if gain.shape != (head_size or x.width,):
+            raise self._mismatch(name, gain, f"{head_size or x.width} features")
+        return self._operators.norm(x, [gain.astype(np.float32) + offset, *rest], self._name(name), epsilon)
 
     def _check_widths(self, values: Sequence[Value], widths: Sequence[int]) -> None:
         for value, width in zip(values, widths, strict=True):

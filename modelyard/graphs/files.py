@@ -6,7 +6,8 @@ from pathlib import Path
 
 from modelyard.errors import ConfigError
 from modelyard.graphs.graph import Graph
-from modelyard.graphs.native.fusion import fuse, join_steps
+from modelyard.graphs.native.fusion import fuse
+from modelyard.graphs.native.steps import join_steps
 
 MAX_SINGLE_FILE = 2**31 - 1  # protobuf's limit
 

@@ -1,7 +1,7 @@
 """A graph under construction: nodes as plain records, and weights that go to disk as soon as they are made."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
@@ -87,14 +87,21 @@ class Graph:
         self.outputs.append((value, shape))
 
     def constant(self, array: Array, name: str = "constant") -> Value:
-        name = self.unique(name)
-        if array.nbytes < _INLINE_BYTES:
-            self.constants[name] = array
-        else:
-            self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
-            self.constants[name] = Stored(array.dtype, array.shape, self._data.tell(), array.nbytes)
-            self._data.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        if array.nbytes >= _INLINE_BYTES:
+            return self.joined([array], name)
+        self.constants[name := self.unique(name)] = array
         return Value(self, name, array.dtype, array.shape[-1] if array.ndim else None)
+
+    def joined(self, parts: Iterable[Array], name: str) -> Value:
+        """One constant from arrays that follow each other along their first axis. Only one is in memory at a time."""
+        self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
+        start, rows = self._data.tell(), 0
+        for part in parts:
+            self._data.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            rows += len(part)
+        stored = Stored(part.dtype, (rows, *part.shape[1:]), start, self._data.tell() - start)
+        self.constants[name := self.unique(name)] = stored
+        return Value(self, name, stored.dtype, stored.shape[-1])
 
     def ints(self, values: int | Sequence[int]) -> Value:
         return self.constant(np.array(values, np.int64))

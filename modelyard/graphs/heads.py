@@ -1,7 +1,8 @@
-"""How an attention layer is described, whichever operators run it."""
+"""How attention and experts are described, whichever operators run them."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,16 @@ from modelyard.graphs.graph import Array, Value
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Rotary embedding: feature i of a head turns with feature i + head size / 2, by position * `frequencies[i]`."""
+    """Rotary embedding: feature i of a head turns with feature i + `len(frequencies)`, by position * `frequencies[i]`.
+
+    Features past those pairs stay as they are. `scale` multiplies the ones that turn. A sequence that is no longer than
+    the positions of `while_short` uses that one instead, and is read again when it outgrows it.
+    """
 
     frequencies: Array
     positions: int
+    scale: float = 1
+    while_short: "Rotary | None" = None
 
     @staticmethod
     def base_frequencies(theta: float, head_size: int) -> Array:
@@ -22,9 +29,9 @@ class Rotary:
         return frequencies
 
     def tables(self) -> tuple[Array, Array]:
-        """Cosines and sines, [positions, head size / 2]. The angles are rounded to fp32, as transformers' are."""
+        """Cosines and sines, [positions, pairs]. The angles are rounded to fp32, as transformers' are."""
         angles = np.outer(np.arange(self.positions, dtype=np.float32), self.frequencies.astype(np.float32))
-        return np.cos(angles), np.sin(angles)
+        return np.cos(angles) * np.float32(self.scale), np.sin(angles) * np.float32(self.scale)
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,37 @@ class Heads:
     @property
     def score_scale(self) -> float:
         return float(self.size**-0.5 if self.scale is None else self.scale)
+
+
+class DeltaHeads(NamedTuple):
+    """The shape of a layer with the gated delta rule. Queries have the keys' shape."""
+
+    key_count: int
+    key_size: int
+    value_count: int
+    value_size: int
+
+    @property
+    def width(self) -> int:
+        """Of its result."""
+        return self.value_count * self.value_size
+
+
+class Routing(NamedTuple):
+    """Each token goes through the `chosen` best of `count` experts. If `normalised`, their shares add up to 1."""
+
+    count: int
+    chosen: int
+    normalised: bool
+
+
+class Experts(NamedTuple):
+    """A layer's gated MLPs. Each of `matrices` reads, one expert at a time, the gates, the ups or the downs."""
+
+    routing: Routing
+    inner_width: int
+    dtype: np.dtype[Any]
+    matrices: Sequence[Callable[[], Iterator[Array]]]
 
 
 class Scoring(NamedTuple):

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from modelyard import kernels
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
-from modelyard.graphs.native.fusion import step_row
+from modelyard.graphs.native.steps import step_row
 from modelyard.kernels.build import HERE, SOURCES, compile_kernels
 from modelyard.runtime.devices import CPU
 from modelyard.runtime.session import Session

@@ -10,6 +10,9 @@ from modelyard.graphs.graph import Array
 POSITIONS = 16  # of a block
 _FEATURES = 16  # of a vector
 
+# The lanes' prefixes: for all of a sequence's keys and values, for those within a window, and for its state.
+WHOLE, WINDOW, STATE = "", "window_", "state_"
+
 
 def layer_bytes(heads: int, size: int, dtype: DTypeLike) -> int:
     """What one layer takes of each block."""

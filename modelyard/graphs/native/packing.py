@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -40,6 +41,10 @@ def exact_format(weight: Array) -> Format:
             return weight.dtype == dtype or all((part.astype(dtype) == part).all() for _, part in parts_of(weight))
 
     return next((format for format in (Format.BF16, Format.FP16) if survives(_FLOATS[format])), Format.FP32)
+
+
+def stored_format(dtype: np.dtype[Any]) -> Format:
+    return next(format for format, each in _FLOATS.items() if dtype == each)
 
 
 def pack(weight: Array, bias: Array | None, format: Format, shift: Array | None = None) -> Array:

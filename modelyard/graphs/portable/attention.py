@@ -20,13 +20,10 @@ class FullAttention:
         self._on_cpu = target.device == "cpu"
         self._mask = batch.real.cast(np.int32) if isinstance(batch, EncoderBatch) else None
         self._masked, self._windowed = functools.cache(self._add_mask), functools.cache(self._add_window)
-        self._angles = functools.cache(self._look_up_angles)
 
     def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, scoring: Scoring) -> Value:
-        batch, (bias, rotary, window, soft_cap) = self._batch, scoring
+        batch, (bias, _, window, soft_cap) = self._batch, scoring
         q, k, v = qkv if len(qkv) > 1 else batch.graph.split(qkv[0], heads.widths, name)
-        if rotary:
-            q, k = (self._rotate(x, heads.size, rotary) for x in (q, k))
         padded = [batch.pad(x) for x in (q, _repeat_heads(k, heads), _repeat_heads(v, heads))]
         bias = self._windowed(bias, window, q.dtype) if window else bias
         # On a CPU the standard operator takes half the time that MultiHeadAttention with a mask does. Without a mask,
@@ -52,18 +49,6 @@ class FullAttention:
         far = graph.op("GreaterOrEqual", graph.op("Abs", self._batch.distances), graph.ints(window), dtype=bool)
         mask = graph.op("Unsqueeze", far.cast(dtype) * (_masked_score(dtype) / 2), graph.ints([1]))
         return mask if bias is None else mask + bias
-
-    def _rotate(self, x: Value, size: int, rotary: Rotary) -> Value:
-        graph, (cosines, sines) = x.graph, self._angles(rotary, x.dtype)
-        halves = graph.op("Reshape", x, graph.ints([0, -1, 2, size // 2]))
-        swapped = graph.op("Gather", halves, graph.ints([1, 0]), axis=2)
-        return graph.op("Flatten", halves * cosines + swapped * sines, axis=1, width=x.width)
-
-    def _look_up_angles(self, rotary: Rotary, dtype: np.dtype[np.floating]) -> list[Value]:
-        """For each token, what a feature and its partner are multiplied by: [tokens, 1, 2, head size / 2]."""
-        graph, (cos, sin) = self._batch.graph, rotary.tables()
-        tables = (np.stack(pair, axis=1)[:, None].astype(dtype) for pair in ((cos, cos), (-sin, sin)))
-        return [graph.op("Gather", graph.constant(table, "rotary"), self._batch.positions) for table in tables]
 
 
 def _repeat_heads(x: Value, heads: Heads) -> Value:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Array, Value
+from modelyard.graphs.heads import Experts, Heads, Rotary
+from modelyard.graphs.portable.experts import mix_experts
+from modelyard.graphs.portable.states import StateLayers
 from modelyard.graphs.portable.attention import CachedAttention, CrossAttention, FullAttention
 from modelyard.graphs.portable.products import RowProducts, block_product, float_product
 from modelyard.graphs.precision import Role, Target
@@ -16,6 +19,8 @@ class PortableOperators:
         self.attention: CachedAttention | FullAttention
         if isinstance(batch, DecoderBatch):
             self.attention, self.cross_attention = CachedAttention(batch), CrossAttention(batch)
+            states = StateLayers(batch)
+            self.convolution, self.delta_rule = states.convolution, states.delta_rule
         else:
             assert isinstance(batch, EncoderBatch | FrameBatch)
             self.attention = FullAttention(batch, target)
@@ -31,6 +36,10 @@ class PortableOperators:
         return block_product(x, weight, offset, name, bits)
 
     def norm(self, x: Value, arrays: Sequence[Array], name: str, epsilon: float) -> Value:
+        if (size := arrays[0].size) != x.width:  # head by head
+            graph = self._graph
+            heads = self.norm(graph.op("Reshape", x, graph.ints([-1, size]), width=size), arrays, name, epsilon)
+            return graph.op("Reshape", heads, graph.ints([-1, x.width or 0]), width=x.width)
         scales = [self._graph.constant(array.astype(x.dtype), name) for array in arrays]
         op, addition = "LayerNormalization" if len(scales) > 1 else "SimplifiedLayerNormalization", x.producer
         # On a CPU, SkipLayerNormalization takes four times as long as the two nodes that it would replace.
@@ -43,6 +52,14 @@ class PortableOperators:
         addition.attributes = {"epsilon": epsilon}
         addition.outputs = [addition.name, "", "", x.name]
         return Value(self._graph, addition.name, x.dtype, x.width, addition)
+
+    def rotates(self, rotary: Rotary, heads: Heads) -> bool:
+        """Whether `attention` can apply it."""
+        whole = 2 * len(rotary.frequencies) == heads.size
+        return isinstance(self._batch, DecoderBatch) and whole and rotary.while_short is None
+
+    def experts(self, x: Value, scores: Value, experts: Experts, name: str, role: Role) -> Value:
+        return mix_experts(x, scores, experts, name, self._target, role)
 
     def distance_bias(self, table: Array, name: str) -> Value:
         graph, reach = self._graph, len(table) // 2

@@ -2,11 +2,8 @@
 //
 //   n = (x, through a norm if there is a `gain`) * factors
 //   y = activation(n @ weights + bias) * (n @ gated + its bias) + residual
-#include "norm.h"
-#include "operator.h"
+#include "linear.h"
 #include "products.h"
-
-typedef enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SWISH, ACTIVATIONS } Activation;
 
 enum {
     PART_BYTES = 192 << 10, // of staged rows, which stay in the second-level cache while the weights stream past
@@ -15,23 +12,7 @@ enum {
     NEAR = 512, // bytes that a tile fetches ahead, if it reads all its panels in one pass
 };
 
-typedef struct {
-    int32_t format, features, activation;
-    float alpha; // of swish: x * sigmoid(alpha * x)
-    float epsilon;
-} Settings;
-
-typedef struct {
-    Settings s;
-    Norm norm;
-    Matrix x, weights, gated;
-    const float *residual, *factors;
-    float *y;
-    char *staged; // x as the tiles read it: normalised, padded to whole blocks, and rounded if the weights are
-    int64_t row_bytes, blocks, row_parts, groups; // a task is one part of the rows times one group of panels
-} Job;
-
-INLINE void stage_row(const Job *job, Format format, int64_t row) {
+INLINE void stage_row(const Product *job, Format format, int64_t row) {
     const Norm norm = job->norm;
     const float *x = (float *)job->x.data + row * norm.width, *factors = job->factors;
     char *staged = job->staged + row * job->row_bytes;
@@ -56,7 +37,7 @@ INLINE void stage_row(const Job *job, Format format, int64_t row) {
 }
 
 static void stage_rows(void *pointer, size_t task) {
-    const Job *job = pointer;
+    const Product *job = pointer;
     for (int64_t row = task * STAGED_ROWS; row < least((task + 1) * STAGED_ROWS, job->x.rows); row++) {
         if (job->s.format == INT8)
             stage_row(job, INT8, row);
@@ -79,24 +60,9 @@ MULTIPLY(INT4)
 static typeof(multiply_FP32) *const multipliers[] = {multiply_FP32, multiply_FP16, multiply_BF16, multiply_INT8,
                                                      multiply_INT4};
 
-INLINE floats activate(floats x, Activation activation, float alpha) {
-    switch (activation) {
-    case RELU:
-        return larger(0, x);
-    case GELU:
-        return x * normal_share_below(x);
-    case GELU_TANH:
-        return x * sigmoid(x * (x * x * 0.0713548163f + 1.59576912f));
-    case SWISH:
-        return x * sigmoid(alpha * x);
-    default:
-        return x;
-    }
-}
-
 // Some rows times a group of panels. The `tiles` tiles of a task each fetch a share of the next task's weights.
-INLINE void project(const Job *job, Matrix matrix, int64_t group, int64_t row, int rows, uint32_t tile, uint32_t tiles,
-                    Results results) {
+INLINE void project(const Product *job, Matrix matrix, int64_t group, int64_t row, int rows, uint32_t tile,
+                    uint32_t tiles, Results results) {
     const int64_t bytes = matrix.columns, quarter = job->groups * bytes;
     const uint8_t *panel = (uint8_t *)matrix.data + group * bytes;
     const bool one_pass = tiles == 1 && panels_beside(rows) == TASK_PANELS;
@@ -125,8 +91,8 @@ INLINE void activate_all(Activation activation, float alpha, int rows, Results r
     }
 }
 
-INLINE void finish(const Job *job, int64_t group, int64_t row, int rows, Results results, Results gated) {
-    const Job j = *job;
+INLINE void finish(const Product *job, int64_t group, int64_t row, int rows, Results results, Results gated) {
+    const Product j = *job;
     const int64_t width = j.s.features;
     UNROLLED (activation, ACTIVATIONS)
         if (activation && activation == j.s.activation) activate_all(activation, j.s.alpha, rows, results);
@@ -141,7 +107,7 @@ INLINE void finish(const Job *job, int64_t group, int64_t row, int rows, Results
 
 // Tasks that follow each other share their rows, and have neighbouring weights.
 static void multiply_part(void *pointer, size_t task) {
-    const Job *job = pointer;
+    const Product *job = pointer;
     const int64_t part = task / job->groups, group = task % job->groups,
                   all = tiles_for(job->x.rows, is_integer(job->s.format));
     const int64_t first = all * part / job->row_parts, tiles = all * (part + 1) / job->row_parts - first;
@@ -161,40 +127,45 @@ static void multiply_part(void *pointer, size_t task) {
     }
 }
 
-static const char *run(Call *call, const void *settings, const Matrix inputs[]) {
-    Settings s;
-    memcpy(&s, settings, sizeof s);
-    Matrix x = inputs[0], weights = inputs[1], gated = inputs[2], gain = inputs[3], shift = inputs[4];
+const char *plan_product(Product *job) {
+    const ProductSettings s = job->s;
     REQUIRE(s.format >= 0 && s.format < FORMATS, "the format is unknown");
     REQUIRE(s.activation >= 0 && s.activation < ACTIVATIONS, "the activation is unknown");
-    REQUIRE(is_size(s.features) && is_size(x.columns), "there are no inputs or outputs, or too many");
-    int64_t blocks = parts_of(x.columns, BLOCK), panels = round_up(parts_of(s.features, LANES), TASK_PANELS);
-    int64_t panel_bytes = PANEL_HEAD + blocks * block_bytes(s.format);
-    REQUIRE(weights.given && absent_or(weights, panels, panel_bytes) && absent_or(gated, panels, panel_bytes),
+    REQUIRE(is_size(s.features) && is_size(job->x.columns), "there are no inputs or outputs, or too many");
+    job->norm.width = job->x.columns;
+    job->blocks = parts_of(job->x.columns, BLOCK), job->groups = parts_of(s.features, TASK_PANELS * LANES);
+    const int64_t panels = job->groups * TASK_PANELS, bytes = PANEL_HEAD + job->blocks * block_bytes(s.format);
+    REQUIRE(job->weights.given && absent_or(job->weights, panels, bytes) && absent_or(job->gated, panels, bytes),
             "the weights do not match x, the features and the format");
+    // An odd number of cache lines, so that a tile's rows do not compete for the same places in the cache.
+    const int64_t staged_block = is_integer(s.format) ? sizeof(Block) : BLOCK * sizeof(float);
+    job->row_bytes = (parts_of(job->blocks * staged_block, CACHE_LINE) | 1) * CACHE_LINE;
+    return NULL;
+}
+
+void run_product(Call *call, Product *job) {
+    const int64_t rows = job->x.rows;
+    const double inputs_read = (double)rows * job->x.columns;
+    job->row_parts = parts_of(rows, TILE_ROWS * most(LEAST_PART_TILES, PART_BYTES / TILE_ROWS / job->row_bytes));
+    run_tasks(call, stage_rows, job, parts_of(rows, STAGED_ROWS), 8 * inputs_read);
+    run_tasks(call, multiply_part, job, job->groups * job->row_parts, inputs_read * job->s.features);
+}
+
+static const char *run(Call *call, const void *settings, const Matrix inputs[]) {
+    const Matrix x = inputs[0], gain = inputs[3], shift = inputs[4], residual = inputs[5], factors = inputs[6];
+    Product job = {
+        .x = x, .weights = inputs[1], .gated = inputs[2], .residual = residual.data, .factors = factors.data};
+    memcpy(&job.s, settings, sizeof job.s);
+    job.norm = (Norm){x.columns, gain.data, shift.data, job.s.epsilon};
+    const char *problem = plan_product(&job);
+    if (problem) return problem;
     REQUIRE(absent_or(gain, 1, x.columns) && absent_or(shift, 1, x.columns) && (gain.given || !shift.given),
             "the norm's weights do not match x");
-    REQUIRE(absent_or(inputs[6], 1, x.columns), "the factors do not match x");
-    REQUIRE(absent_or(inputs[5], x.rows, s.features), "the residual does not match the output");
-
-    Job job = {s,
-               {x.columns, gain.data, shift.data, s.epsilon},
-               x,
-               weights,
-               gated,
-               .residual = inputs[5].data,
-               .factors = inputs[6].data};
-    job.blocks = blocks, job.groups = parts_of(s.features, TASK_PANELS * LANES);
-    // An odd number of cache lines, so that a tile's rows do not compete for the same places in the cache.
-    job.row_bytes =
-        (parts_of(blocks * (is_integer(s.format) ? sizeof(Block) : BLOCK * sizeof(float)), CACHE_LINE) | 1) *
-        CACHE_LINE;
-    job.row_parts = parts_of(x.rows, TILE_ROWS * most(LEAST_PART_TILES, PART_BYTES / TILE_ROWS / job.row_bytes));
+    REQUIRE(absent_or(factors, 1, x.columns), "the factors do not match x");
+    REQUIRE(absent_or(residual, x.rows, job.s.features), "the residual does not match the output");
     job.staged = scratch(call, x.rows * job.row_bytes);
-    REQUIRE(job.staged && make_output(call, s.features, &job.y), "there is no memory for the output");
-    double inputs_read = (double)x.rows * x.columns;
-    run_tasks(call, stage_rows, &job, parts_of(x.rows, STAGED_ROWS), 8 * inputs_read);
-    run_tasks(call, multiply_part, &job, job.groups * job.row_parts, inputs_read * s.features);
+    REQUIRE(job.staged && make_output(call, job.s.features, &job.y), "there is no memory for the output");
+    run_product(call, &job);
     return NULL;
 }
 

@@ -1,4 +1,5 @@
 // Norm(x, gain, shift): a layer norm over the last axis, or with no `shift` an RMS norm.
+// A `gain` that is narrower than x, such as one head, is applied to each such part of a row by itself.
 #include "norm.h"
 #include "operator.h"
 
@@ -30,11 +31,12 @@ static const char *run(Call *call, const void *settings, const Matrix inputs[]) 
     memcpy(&s, settings, sizeof s);
     Matrix x = inputs[0], gain = inputs[1], shift = inputs[2];
     REQUIRE(is_size(x.columns), "x has no features, or too many");
-    REQUIRE(gain.given && absent_or(gain, 1, x.columns) && absent_or(shift, 1, x.columns),
+    REQUIRE(gain.rows == 1 && gain.columns && x.columns % gain.columns == 0 && absent_or(shift, 1, gain.columns),
             "the norm's weights do not match x");
-    Job job = {{x.columns, gain.data, shift.data, s.epsilon}, x, NULL};
+    Job job = {{gain.columns, gain.data, shift.data, s.epsilon}, x, NULL};
+    job.x.rows *= x.columns / gain.columns;
     REQUIRE(make_output(call, x.columns, &job.y), "there is no memory for the output");
-    run_tasks(call, normalise_rows, &job, parts_of(x.rows, TASK_ROWS), 4.0 * x.rows * x.columns);
+    run_tasks(call, normalise_rows, &job, parts_of(job.x.rows, TASK_ROWS), 4.0 * x.rows * x.columns);
     return NULL;
 }
 

@@ -18,11 +18,12 @@ enum { MOST_INPUTS = 8, MOST_SETTINGS = 10 };
 
 typedef struct {
     ElementType inputs[MOST_INPUTS];
-    // `settings` are int32_t and float fields, in the order of fusion.py. It returns what is wrong, or NULL.
+    // `settings` are int32_t and float fields, in the order of steps.py. It returns what is wrong, or NULL.
     const char *(*run)(Call *call, const void *settings, const Matrix inputs[]);
 } Operator;
 
-extern const Operator linear_operator, norm_operator, attention_operator;
+extern const Operator linear_operator, norm_operator, attention_operator, combine_operator, experts_operator,
+    convolution_operator, delta_rule_operator;
 
 #define REQUIRE(condition, problem)                                                                                    \
     if (!(condition)) return problem
@@ -41,6 +42,9 @@ bool make_output(Call *call, int64_t columns, float **data);
 
 // Memory on a cache line's boundary, which lasts until the call ends. NULL if there is none.
 void *scratch(Call *call, size_t bytes);
+
+// Tell idle threads of the next product's weights, so that they can start to fetch them.
+void expect_weights(Call *call, Matrix weights, Matrix gated);
 
 // Calls `task` with each index below `count`. The threads share them, in runs of neighbours, if that repays it: `work`
 // is about how many multiplications all the tasks make.

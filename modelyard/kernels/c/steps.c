@@ -2,9 +2,11 @@
 
 #include <stdlib.h>
 
-enum { MOST_SCRATCHES = 4, LEAST_SHARED_WORK = 50000 };
+enum { MOST_SCRATCHES = 4, LEAST_SHARED_WORK = 50000, STEPS_AHEAD = 8 };
 
-static const Operator *const operators[] = {&linear_operator, &norm_operator, &attention_operator};
+static const Operator *const operators[] = {&linear_operator,    &norm_operator,    &attention_operator,
+                                            &combine_operator,   &experts_operator, &convolution_operator,
+                                            &delta_rule_operator};
 
 struct Call {
     Run *run;
@@ -59,25 +61,34 @@ static const char *check_step(Run *run) {
     return NULL;
 }
 
-// Tell idle helpers of the next product's weights, which are its second and third inputs.
-static void announce(Run *run) {
-    const Step *step = &run->steps[run->step], *end = run->steps + least(run->step + 3, run->step_count);
-    while (step < end && operators[step->kind] != &linear_operator) step++;
-    for (int i = MATRICES; step < end && i--;) {
-        const Matrix weights = step->inputs[1 + i] < 0 ? (Matrix){0} : run->slots[step->inputs[1 + i]].matrix;
-        atomic_store_explicit(&run->team.next[i].bytes, weights.rows * weights.columns, memory_order_relaxed);
-        atomic_store_explicit(&run->team.next[i].start, (uintptr_t)weights.data, memory_order_relaxed);
+void expect_weights(Call *call, Matrix weights, Matrix gated) {
+    for (int i = MATRICES; i--;) {
+        const Matrix matrix = i ? gated : weights;
+        Weights *next = &call->run->team.next[i];
+        atomic_store_explicit(&next->bytes, matrix.rows * matrix.columns, memory_order_relaxed);
+        atomic_store_explicit(&next->start, (uintptr_t)matrix.data, memory_order_relaxed);
     }
+}
+
+static Matrix input_of(const Run *run, const Step *step, int index) {
+    return step->inputs[index] < 0 ? (Matrix){0} : run->slots[step->inputs[index]].matrix;
+}
+
+// The next Linear's weights are its second and third inputs.
+static void announce(Call *call) {
+    const Run *run = call->run;
+    const Step *step = &run->steps[run->step], *end = run->steps + least(run->step + STEPS_AHEAD, run->step_count);
+    while (step < end && operators[step->kind] != &linear_operator) step++;
+    if (step < end) expect_weights(call, input_of(run, step, 1), input_of(run, step, 2));
 }
 
 static const char *run_step(Run *run) {
     const Step *step = &run->steps[run->step];
     Matrix inputs[MOST_INPUTS];
-    for (int i = 0; i < MOST_INPUTS; i++)
-        inputs[i] = step->inputs[i] < 0 ? (Matrix){0} : run->slots[step->inputs[i]].matrix;
+    for (int i = 0; i < MOST_INPUTS; i++) inputs[i] = input_of(run, step, i);
     REQUIRE(inputs[0].rows <= LARGEST_SIZE, "there are too many rows");
-    announce(run);
     Call call = {.run = run};
+    announce(&call);
     const char *problem = operators[step->kind]->run(&call, step->settings, inputs);
     while (call.scratch_count) free(call.scratches[--call.scratch_count]);
     for (int i = 0; i < MOST_INPUTS; i++) {
