@@ -1,7 +1,7 @@
 """What the engine needs from a model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ Logits = NDArray[np.float32]
 
 # Prompts are fed in chunks, which bounds a step's memory.
 STEP_TOKENS = 512
+DRAFT_TOKENS = 16  # of a step with drafts
 
 Slot = Any
 """The decoder's own handle on the state of one sequence."""
@@ -33,10 +34,20 @@ class Claim(NamedTuple):
     pending: int  # how many of those tokens are not in the cache yet
 
 
+@runtime_checkable
 class Room(Protocol):
     """A decoder whose attention cache has a limit. Whatever is within it can be stepped."""
 
     budget: int
+
+    longest_rewind: float
+    """How far back from its greatest length a sequence can go. A window forgets, and a state cannot go back at all."""
+
+    turning_point: float
+    """A sequence that grows past this length must be read again, since all of its positions then turn differently."""
+
+    def foresee(self, slot: Slot, length: int) -> None:
+        """Say how many tokens a new sequence has to read, so that it starts on the right side of the turning point."""
 
     def needed(self, claims: Sequence[Claim]) -> int:
         """The bytes that some requests take together."""
@@ -61,3 +72,20 @@ class Decoder(Protocol):
 
     def reset(self) -> None:
         """Forget every sequence."""
+
+
+def read_rows(decoder: Decoder, rows: Sequence[Sequence[int]], contexts: Sequence[Any], step: int) -> list[Logits]:
+    """The logits after every token of some sequences, which share their steps. Each feeds `step` tokens at a time."""
+    slots, parts = decoder.open(contexts), [list[Logits]() for _ in rows]
+    if isinstance(decoder, Room):
+        for slot, row in zip(slots, rows, strict=True):
+            decoder.foresee(slot, len(row))
+    for start in range(0, max(map(len, rows)), step):
+        chunks = {place: row[start : start + step] for place, row in enumerate(rows) if row[start:]}
+        logits = decoder.step([Feed(slots[place], chunk, len(chunk)) for place, chunk in chunks.items()])
+        for place, chunk in chunks.items():
+            parts[place].append(logits[: len(chunk)])
+            logits = logits[len(chunk) :]
+            if start + step >= len(rows[place]):
+                decoder.release(slots[place])
+    return list(map(np.concatenate, parts))

@@ -35,6 +35,7 @@ class DraftModel:
         self._slot: Slot = None
         self._context: Any = None
         self._seen: list[int] = []
+        self._longest = 0  # that `_seen` has been
 
     def propose(self, request: Request, limit: int) -> list[int]:
         if self._resting:
@@ -73,11 +74,13 @@ class DraftModel:
 
     def _go_back(self, tokens: Sequence[int], context: Any) -> None:
         """Keep the part of its past that `tokens` share."""
-        if self._slot is None or context is not self._context:
-            self.reset()
-            [self._slot], self._context = self._decoder.open([context]), context
         length = min(len(self._seen), len(tokens) - 1)
         shared = int(np.append(np.equal(self._seen[:length], tokens[:length]), False).argmin())
+        self._longest = max(self._longest, len(self._seen))
+        forgotten = self._room and self._longest - shared > self._room.longest_rewind
+        if self._slot is None or context is not self._context or forgotten:
+            self.reset()
+            [self._slot], self._context, shared = self._decoder.open([context]), context, 0
         self._decoder.rewind(self._slot, len(self._seen) - shared)
         del self._seen[shared:]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from modelyard.errors import InputError, ModelError, PipelineError
-from modelyard.generation.decoder import Decoder, Logits, Room
+from modelyard.generation.decoder import Decoder, Logits, Room, Slot
 from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.generation.request import Request
@@ -131,16 +131,12 @@ class Engine:
             raise
 
     def _step(self) -> None:
-        while crowded := self._scheduler.crowded_out():
-            self._release(crowded)
-            self._scheduler.set_back(crowded)
+        while request := self._scheduler.must_start_again():
+            self._release(request)
+            self._scheduler.set_back(request)
         if admitted := self._scheduler.admit():
-            slots = self._decoder.open([request.context for request in admitted])
-            for request, slot in zip(admitted, slots, strict=True):
-                request.slots = [slot]
-                request.fed = (
-                    self._prefixes.recall(slot, request.tokens) if self._prefixes and not request.scores_prompt else 0
-                )
+            for request, slot in zip(admitted, self._decoder.open([each.context for each in admitted]), strict=True):
+                self._start(request, slot)
         if not self._scheduler.running:
             return
 
@@ -162,6 +158,15 @@ class Engine:
                 self._write_forced(request, logits.shape[1])
                 logits = logits[rows + len(draft) :]
 
+    def _start(self, request: Request, slot: Slot) -> None:
+        if self._scheduler.room:
+            self._scheduler.room.foresee(slot, request.length)
+        prefixes = None if request.scores_prompt else self._prefixes_for(request)
+        request.slots, request.fed = [slot], prefixes.recall(slot, request.tokens) if prefixes else 0
+
+    def _prefixes_for(self, request: Request) -> Prefixes | None:
+        return self._prefixes if request.length <= self._scheduler.turning_point else None
+
     def _write_forced(self, request: Request, vocabulary_size: int) -> None:
         """Tokens that a grammar leaves no choice about are written now. The next step feeds them all together."""
         try:
@@ -173,8 +178,8 @@ class Engine:
 
     def _count_fed(self, request: Request, count: int) -> None:
         request.fed += count
-        if self._prefixes and request.fed % BLOCK_TOKENS < count and len(request.slots) == 1:
-            self._prefixes.keep(request.slots[0], request.search.live[0], request.fed)
+        if request.fed % BLOCK_TOKENS < count and len(request.slots) == 1 and (prefixes := self._prefixes_for(request)):
+            prefixes.keep(request.slots[0], request.search.live[0], request.fed)
 
     def _confirm(self, request: Request, draft: list[int], logits: Logits) -> int:
         """While the search chooses what the draft guessed, the logits for its next choice are already here."""

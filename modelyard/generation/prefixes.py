@@ -13,7 +13,8 @@ BLOCK_TOKENS = 16
 class Keeping(Protocol):
     """A decoder that can hand out the state of some tokens, and take it back. A state has `nbytes`."""
 
-    def read(self, slot: Slot, start: int, stop: int) -> Any: ...
+    def read(self, slot: Slot, start: int, stop: int) -> Any:
+        """None if a window has forgotten those tokens."""
 
     def restore(self, slot: Slot, parts: Sequence[Any]) -> None:
         """Give an empty sequence the past that `read` returned, part after part."""
@@ -64,6 +65,8 @@ class Prefixes:
                     return self._touch(path)
                 self.evict()
             block = _Block(self._decoder.read(slot, stop - BLOCK_TOKENS, stop))
+            if block.state is None:
+                break
             if block.state.nbytes > self._max_bytes:
                 return self._decoder.discard(block.state)
             path.append((self._blocks[path[-1]] if path else None, tuple(tokens[stop - BLOCK_TOKENS : stop])))

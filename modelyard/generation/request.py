@@ -32,6 +32,7 @@ class Request:
 
         self.slots: list[Slot] = []  # one for each live sequence, while it runs
         self.fed = 0  # how many tokens of each the model has seen
+        self.started_at = 0  # its length when it last got its slots
         self.prompt_scored: list[Scored] = []  # from its second token on, with `prompt_logprobs`
         self.drafter = Drafter()
         self.cancelled = False
@@ -39,6 +40,11 @@ class Request:
         self.done = len(prompt) >= positions
         if self.done:
             self.search.finished.append(Hypothesis([], "length", 0.0))
+
+    @property
+    def length(self) -> int:
+        """Of each live sequence, with its prompt."""
+        return len(self.search.live[0])
 
     @property
     def unforked(self) -> bool:
@@ -71,13 +77,13 @@ class Request:
     def claim(self, more: int = 0) -> Claim:
         """Its part of the cache, when it has `more` tokens than now."""
         search, slot = self.search, self.slots[0] if self.slots else None
-        length = min(len(search.live[0]) + more, search.max_length - 1)  # the last token is never fed
+        length = min(self.length + more, search.max_length - 1)  # the last token is never fed
         return Claim(slot, self.context, search.widest, self.prompt, length, length - self.fed)
 
     def draft_room(self, limit: int) -> int:
         """How long a draft may be. It needs a single sequence, and leaves room for a token that the model adds."""
         search = self.search
-        return max(0, min(limit, search.max_length - len(search.live[0]) - 1)) if search.width == 1 else 0
+        return max(0, min(limit, search.max_length - self.length - 1)) if search.width == 1 else 0
 
     def tokens_after(self, count: int) -> list[int]:
         """What has been generated beyond the first `count` tokens, while a single sequence is under way."""

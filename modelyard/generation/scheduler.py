@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from modelyard.errors import InputError
-from modelyard.generation.decoder import STEP_TOKENS, Feed, Room
+from modelyard.generation.decoder import DRAFT_TOKENS, STEP_TOKENS, Feed, Room
 from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.drafts import Drafter
 from modelyard.generation.options import MAX_SEQUENCES
@@ -19,7 +19,6 @@ HEADROOM = 16  # tokens that all must be able to grow by when one more starts, o
 
 # A step of a few tokens spends its time on reading the weights, so drafts ride almost free. A fuller one has no room.
 FULL_BATCH = 8
-DRAFT_TOKENS = 16  # of a step with drafts
 _SURE_DRAFT = 2  # tokens: a draft this long from the context comes before the draft model's
 
 
@@ -46,6 +45,8 @@ class Scheduler:
         self.running: list[Request] = []
         self.drafts = drafts
         self.room = room
+        self.turning_point = room.turning_point if room else math.inf
+        self._rewinds = not room or room.longest_rewind > 0
 
     def admit(self) -> list[Request]:
         """Start waiting requests, in order of arrival, while there are slots, tokens and memory for them."""
@@ -58,14 +59,18 @@ class Scheduler:
                 slots += request.search.width
                 if slots > MAX_SEQUENCES or (self.running and not self._fit([*self.running, request], HEADROOM)):
                     break
+                request.started_at = request.length
                 admitted.append(request)
                 self.running.append(request)
                 tokens += request.pending
             self.waiting.popleft()
         return admitted
 
-    def crowded_out(self) -> Request | None:
-        """The newest request, if those that run have outgrown the cache."""
+    def must_start_again(self) -> Request | None:
+        """A request that has passed the turning point, or else the newest, if those that run have outgrown the cache."""
+        for request in self.running:
+            if request.started_at <= self.turning_point < request.length:
+                return request
         return None if not self.running or self._fit(self.running) else self.running[-1]
 
     def set_back(self, request: Request) -> None:
@@ -83,7 +88,8 @@ class Scheduler:
             counts.append(max(1, min(request.pending, most, budget - used)))
             used += counts[-1] * len(request.slots)
 
-        spare = DRAFT_TOKENS - used if used < FULL_BATCH and self._fit(self.running, DRAFT_TOKENS) else 0
+        drafting = self._rewinds and used < FULL_BATCH and self._fit(self.running, DRAFT_TOKENS)
+        spare = DRAFT_TOKENS - used if drafting else 0
         plan = []
         for request, count in zip(self.running, counts, strict=True):
             plan.append(self._share(request, count, request.draft_room(spare) if count == request.pending else 0))
@@ -105,6 +111,8 @@ class Scheduler:
         return request.done
 
     def _share(self, request: Request, count: int, room: int) -> Share:
+        if request.length <= self.turning_point < request.length + room:
+            room = 0
         limit = min(room, request.search.options.prompt_lookup_num_tokens)
         draft = request.drafter.propose(request.search.live[0], limit) if limit else []
         alone = len(self.running) == 1 and request.fed >= len(request.prompt)  # the first token waits for no draft

@@ -11,11 +11,11 @@ from modelyard.errors import ModelError
 from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, PagedBatch
 from modelyard.graphs.graph import Array, Value
 from modelyard.graphs.heads import DeltaHeads, Experts, Heads, Rotary, Routing, Scoring
-from modelyard.graphs.rotation import Rotation
 from modelyard.graphs.native.operators import NativeOperators
 from modelyard.graphs.native.pruning import keep_rows
 from modelyard.graphs.portable.operators import PortableOperators
 from modelyard.graphs.precision import Role, Target
+from modelyard.graphs.rotation import Rotation
 
 Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu", "swish"]
 
@@ -225,6 +225,8 @@ class Builder:
         Expert n computes down(silu(gate(x)) * up(x)). `layers` name these three, in that order, under the path `n`.
         """
         self._check_widths([scores], [routing.count])
+        if routing.chosen > routing.count:
+            raise ModelError(f"{self._path}: a token cannot choose {routing.chosen} of {routing.count} experts.")
         sample = self.weight(f"0.{layers[0]}.weight")
         inner, dtype, shape = len(sample), sample.dtype, (len(sample), x.width)
 
@@ -255,7 +257,9 @@ class Builder:
         for name, array in arrays.items():
             if array.shape != (count,) or count % heads.key_count:
                 raise self._mismatch(name, array, f"{count} value heads, shared evenly by {heads.key_count} key heads")
-        return self._operators.delta_rule(qkv, [decays, strengths], arrays["A_log"], arrays["dt_bias"], heads, self._path)
+        return self._operators.delta_rule(
+            qkv, [decays, strengths], arrays["A_log"], arrays["dt_bias"], heads, self._path
+        )
 
     def distance_bias(self, table: Array) -> Value:
         """A `bias` for attention, from a [2 * reach + 1, heads] table for keys at -reach to +reach from the query."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from modelyard.models.backends.onnx.graph_model import GraphModel, Settings
 from modelyard.models.base import Model
 from modelyard.models.causal import CausalModel
+from modelyard.models.causal_embedder import register_embedder
 from modelyard.models.encoder import EncoderModel
 from modelyard.models.encoder_decoder import EncoderDecoderModel
 from modelyard.models.heads import Backbone, Head, register_encoder
@@ -47,6 +48,7 @@ __all__ = [
     "SpanFinder",
     "TextEncoder",
     "TokenClassifier",
+    "register_embedder",
     "register_encoder",
 ]
 

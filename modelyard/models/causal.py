@@ -1,17 +1,20 @@
 """The base of decoder-only language models."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from modelyard.graphs import Builder, Role, Value
 from modelyard.graphs.batch import decoder_batch
 from modelyard.graphs.graph import Graph
 from modelyard.graphs.precision import Target
+from modelyard.hub import Repository
 from modelyard.models.backends.onnx.graph_decoder import GraphDecoder
 from modelyard.models.backends.onnx.graph_generator import GraphGenerator, output_logits
 from modelyard.models.backends.onnx.graph_model import ExportOptions, GraphRecipe
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
+from modelyard.models.backends.onnx.state_decoder import StateDecoder
 from modelyard.models.weights import Weights
+from modelyard.runtime.session import Session
 
 # In bytes. A portable graph's integer rows take more nodes than its blocks do, which only a small model feels.
 SMALL_CHECKPOINT = 10**9
@@ -28,6 +31,23 @@ class CausalModel(GraphGenerator):
         """The forward pass, from token ids to the result of `g.head`."""
         raise NotImplementedError
 
+    def hidden_states(self, g: Builder, tokens: Value) -> Value:
+        """The forward pass up to the head. Only `register_embedder` needs it."""
+        raise NotImplementedError
+
+    @classmethod
+    def without_graphs(cls, settings: Any) -> Self:
+        """An instance that can only write its forward pass."""
+        made = object.__new__(cls)
+        made.settings = settings
+        return made
+
+    @classmethod
+    def read_config(cls, repository: Repository) -> dict[str, Any]:
+        """Of a multimodal checkpoint, the text model is what runs."""
+        config = super().read_config(repository)
+        return config | text if isinstance(text := config.get("text_config"), dict) else config
+
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:
             size = sum((self._folder / name).stat().st_size for name in self.weight_files(self.repository))
@@ -39,4 +59,11 @@ class CausalModel(GraphGenerator):
         return {"decoder": decoder}
 
     def new_decoder(self) -> GraphDecoder | PagedDecoder:
-        return (PagedDecoder if self.kernels == "native" else GraphDecoder)(self._session("decoder"), self._budget)
+        return decoder_for(self._session("decoder"), self._budget)
+
+
+def decoder_for(session: Session, budget: int) -> GraphDecoder | PagedDecoder:
+    """A graph's inputs show what keeps its caches."""
+    if "positions" in session.inputs:
+        return PagedDecoder(session, budget)
+    return (StateDecoder if "state.0" in session.inputs else GraphDecoder)(session, budget)

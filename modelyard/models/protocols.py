@@ -9,8 +9,8 @@ import numpy as np
 
 from modelyard.errors import InputError, ModelError
 from modelyard.files import read_settings
-from modelyard.generation import Engine, Feed, GenerationOptions
-from modelyard.generation.decoder import Decoder, Logits
+from modelyard.generation import Engine, GenerationOptions
+from modelyard.generation.decoder import Decoder, Logits, read_rows
 from modelyard.graphs.graph import Array
 from modelyard.hub import Repository
 from modelyard.models.base import Model
@@ -160,17 +160,7 @@ class Generator(Checkpoint):
     ) -> list[Logits]:
         """`logits` for several sequences in one batch, apart from the engine's."""
         self._check_rows(rows)
-        decoder, longest = self.new_decoder(), max(map(len, rows))
-        slots, parts = decoder.open(sources), [list[Logits]() for _ in rows]
-        for start in range(0, longest, step := step or longest):
-            chunks = {place: row[start : start + step] for place, row in enumerate(rows) if row[start:]}
-            logits = decoder.step([Feed(slots[place], chunk, len(chunk)) for place, chunk in chunks.items()])
-            for place, chunk in chunks.items():
-                parts[place].append(logits[: len(chunk)])
-                logits = logits[len(chunk) :]
-                if start + step >= len(rows[place]):
-                    decoder.release(slots[place])
-        return list(map(np.concatenate, parts))
+        return read_rows(self.new_decoder(), rows, sources, step or max(map(len, rows)))
 
     def close(self) -> None:
         self.engine.close()

@@ -1,6 +1,6 @@
 """A sentence-transformers folder's settings, and its steps from token vectors to one vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -88,15 +88,17 @@ class _Dense(_Step):
 
 
 class SentenceHead:
-    """A folder with no `modules.json` gets mean pooling, as in sentence-transformers."""
+    """A folder with no `modules.json` gets the mean, or a decoder's last token, as in sentence-transformers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, Any] = {}) -> None:
         modules = _modules(folder)
         self.configured = bool(modules)
         values = {k: v for name in _SETTINGS for k, v in read_settings(folder / name, optional=True).items()}
         self.settings = check(SentenceSettings, values, origin=f"{folder} is not supported", error=ModelError)
 
-        self._pooling = _Pooling()
+        saved_by = str(next(iter(config.get("architectures") or ()), ""))
+        causal = saved_by.endswith("ForCausalLM") and config.get("is_causal", True)
+        self._pooling = _Pooling(pooling_mode=["lasttoken" if causal else "mean"])
         self._steps: list[Callable[[Array], Array]] = []
         if modules and (modules[0] != ("Transformer", "") or [kind for kind, _ in modules[1:2]] != ["Pooling"]):
             raise ModelError(f"{folder / _MODULES} must begin with a Transformer in the folder itself, and a Pooling.")

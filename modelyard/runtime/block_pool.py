@@ -28,6 +28,10 @@ class BlockPool:
     def used(self) -> int:
         return len(self.holders) - len(self._free)
 
+    @property
+    def resident_bytes(self) -> int:
+        return (self.used + len(self._written)) * self.block_bytes
+
     def take(self) -> int:
         if not self._free:
             if len(self.holders) == len(self.array):
@@ -48,9 +52,9 @@ class BlockPool:
             heapq.heappush(self._free, block)
             self._written.add(block)
 
-    def give_back(self) -> None:
-        """Return the memory of most free blocks to the system."""
-        for block in sorted(self._written)[KEPT_BYTES // self.block_bytes :]:
+    def give_back(self, *, everything: bool = False) -> None:
+        """Return the memory of most free blocks, or of all, to the system."""
+        for block in sorted(self._written)[0 if everything else KEPT_BYTES // self.block_bytes :]:
             self._written.remove(block)
             start, stop = block * self.block_bytes, (block + 1) * self.block_bytes
             start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE  # its whole pages

@@ -8,9 +8,9 @@ import pytest
 
 from modelyard.errors import ModelError
 from modelyard.graphs.native.blocks import layer_bytes, write_layers
-from modelyard.graphs.native.steps import step_row
 from modelyard.graphs.native.operators import LINEAR, NORM, Kind
 from modelyard.graphs.native.packing import Format, pack
+from modelyard.graphs.native.steps import step_row
 from modelyard.graphs.precision import hadamard
 from tests.kernels import references
 from tests.kernels.hosts import HOSTS, PROGRAMS, Program, Runtime

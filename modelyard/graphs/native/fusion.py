@@ -50,7 +50,9 @@ class _Facts:
         if node.op == "Mul" and constant is not None and constant.shape == ():
             return [plain | {"factor": constant}]
         if node.op == "Split" and node.attributes == {"axis": -1} and hasattr(constant, "cumsum"):
-            return [plain | {"start": end - n, "features": n} for n, end in zip(constant, constant.cumsum(), strict=True)]
+            return [
+                plain | {"start": end - n, "features": n} for n, end in zip(constant, constant.cumsum(), strict=True)
+            ]
         return []
 
     def _rows_of(self, value: Value) -> str:

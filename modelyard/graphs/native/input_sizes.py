@@ -10,7 +10,13 @@ import numpy as np
 from modelyard.graphs.graph import Array, Value
 from modelyard.graphs.native.packing import parts_of
 
-ACTIVATIONS = {"Relu": 1, "com.microsoft:Gelu": 2, "com.microsoft:FastGelu": 3, "com.microsoft:QuickGelu": 4, "Sigmoid": 5}
+ACTIVATIONS = {
+    "Relu": 1,
+    "com.microsoft:Gelu": 2,
+    "com.microsoft:FastGelu": 3,
+    "com.microsoft:QuickGelu": 4,
+    "Sigmoid": 5,
+}
 
 _DWARFING = 5  # times the median
 

@@ -97,7 +97,9 @@ class NativeOperators:
         return self._graph.op(EXPERTS, x, *weights, scores, name=name, width=x.width, **settings)
 
     def convolution(self, x: Value, taps: Array, bias: Array | None, name: str) -> Value:
-        arrays = [None if each is None else self._graph.constant(each.astype(np.float32), name) for each in (taps, bias)]
+        arrays = [
+            None if each is None else self._graph.constant(each.astype(np.float32), name) for each in (taps, bias)
+        ]
         return self._with_state(CONVOLUTION, x, arrays, taps[1:].size, name=name, width=x.width)
 
     def delta_rule(

@@ -15,7 +15,10 @@ def mix_experts(x: Value, scores: Value, experts: Experts, name: str, target: Ta
     graph, (gates, ups, downs), bits = x.graph, experts.matrices, target.bits(role)
     dtype = np.dtype(np.float32) if target.device == "cpu" else x.dtype  # the CPU's operators take nothing else
     inner = (np.stack(pair, axis=1).reshape(-1, pair[0].shape[1]) for pair in zip(gates(), ups(), strict=True))
-    settings: dict[str, Any] = {"k": experts.routing.chosen, "normalize_routing_weights": int(experts.routing.normalised)}
+    settings: dict[str, Any] = {
+        "k": experts.routing.chosen,
+        "normalize_routing_weights": int(experts.routing.normalised),
+    }
     settings |= {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0}
     inputs: list[Value | None] = [x.cast(dtype), scores.cast(dtype)]
     # Blocks must fill the rows evenly. The published models' do.

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from modelyard.graphs.batch import Batch, DecoderBatch, EncoderBatch, FrameBatch
 from modelyard.graphs.graph import Array, Value
 from modelyard.graphs.heads import Experts, Heads, Rotary
-from modelyard.graphs.portable.experts import mix_experts
-from modelyard.graphs.portable.states import StateLayers
 from modelyard.graphs.portable.attention import CachedAttention, CrossAttention, FullAttention
+from modelyard.graphs.portable.experts import mix_experts
 from modelyard.graphs.portable.products import RowProducts, block_product, float_product
+from modelyard.graphs.portable.states import StateLayers
 from modelyard.graphs.precision import Role, Target
 
 

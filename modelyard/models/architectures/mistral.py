@@ -2,6 +2,7 @@
 
 from pydantic import PositiveInt
 
+from modelyard.models import register_embedder
 from modelyard.models.architectures.llama import Llama, LlamaSettings, Off
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
@@ -19,6 +20,7 @@ class MistralSettings(LlamaSettings):
         return self.sliding_window
 
 
+@register_embedder
 @MODELS.register_module(Tasks.text_generation, module_name="mistral")
 class Mistral(Llama):
     Settings = MistralSettings

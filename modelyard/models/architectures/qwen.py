@@ -1,11 +1,10 @@
 """Qwen2 and Qwen3: Llama with biased, or normalised, queries and keys."""
 
-from typing import Literal, Self
-
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
 from modelyard.graphs import Builder, Value
-from modelyard.models.architectures.llama import Llama, LlamaSettings, Off
+from modelyard.models import register_embedder
+from modelyard.models.architectures.llama import LayerTypes, Llama, LlamaSettings, Off
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
 
@@ -17,13 +16,7 @@ class Qwen2Settings(LlamaSettings):
     use_sliding_window: bool = False
     sliding_window: PositiveInt | None = 4096
     max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    @model_validator(mode="after")
-    def _one_type_a_layer(self) -> Self:
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types lists {len(self.layer_types)} layers of {self.num_hidden_layers}")
-        return self
+    layer_types: LayerTypes | None = None
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
@@ -35,6 +28,7 @@ class Qwen3Settings(Qwen2Settings):
     attention_bias: bool = False
 
 
+@register_embedder
 @MODELS.register_module(Tasks.text_generation, module_name="qwen2")
 class Qwen2(Llama):
     Settings = Qwen2Settings
@@ -43,13 +37,10 @@ class Qwen2(Llama):
         return [g.linear(x, "q_proj", "k_proj", "v_proj", bias=True)]
 
 
+@register_embedder
 @MODELS.register_module(Tasks.text_generation, module_name="qwen3")
 class Qwen3(Llama):
     Settings = Qwen3Settings
 
     def qkv(self, g: Builder, x: Value) -> list[Value]:
-        s = self.settings
-        q, k, v = g.split(super().qkv(g, x)[0], s.heads.widths)
-        q = g.rms_norm(q, "q_norm", s.rms_norm_eps, head_size=s.heads.size)
-        k = g.rms_norm(k, "k_norm", s.rms_norm_eps, head_size=s.heads.size)
-        return [q, k, v]
+        return self.normed_heads(g, *super().qkv(g, x))

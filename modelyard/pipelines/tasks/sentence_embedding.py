@@ -63,7 +63,7 @@ class SentenceEmbeddingPipeline(EncodingPipeline):
 
     def take_model(self) -> None:
         super().take_model()
-        self._head = head = SentenceHead(Path(self.model.model_dir))
+        self._head = head = SentenceHead(Path(self.model.model_dir), self.model.checkpoint_config)
         self._fit = InputFitter(self.model, self.tokenizer, limit=head.settings.max_seq_length, cuts=head.configured)
         self._named_prompt(self._defaults.get("prompt_name"))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from modelyard.errors import ModelError
 from modelyard.generation.decoder import STEP_TOKENS, Claim, Feed, Logits
 from modelyard.runtime.buffers import Buffer, CacheShape, allocate
 from modelyard.runtime.session import Array, Binding, Session, View
@@ -22,6 +23,7 @@ class Row:
     index: int
     context: Any
     length: int = 0
+    foreseen: int = 0
 
 
 class GraphDecoder:
@@ -31,11 +33,16 @@ class GraphDecoder:
     in capacity as it needs to, as far as `budget` bytes go.
     """
 
+    longest_rewind = math.inf
+
     def __init__(self, session: Session, budget: int) -> None:
         self.budget = budget
+        self.turning_point = float(session.metadata.get("turning_point", math.inf))
         self._session = session
         self._names = [name for name in session.inputs if name.startswith("past.")]
         self._vocabulary_size: int = session.outputs["logits"].shape[-1]
+        if not self._names:
+            raise ModelError("A portable decoder graph needs attention in at least one layer.")
         self._dtype, (_, heads, _, head_size) = session.inputs[self._names[0]]
         self._no_cache = CacheShape(len(self._names), 0, heads, 0, head_size)
         self.reset()
@@ -55,11 +62,14 @@ class GraphDecoder:
     def open(self, contexts: Sequence[Any]) -> list[Row]:
         return [self._new_row(context) for context in contexts]
 
+    def foresee(self, slot: Row, length: int) -> None:
+        slot.foreseen = length
+
     def fork(self, slot: Row) -> Row:
         row = self._new_row(slot.context)
         self._reserve(slot.length)
         self._copy(slot, row.index)
-        row.length = slot.length
+        row.length, row.foreseen = slot.length, slot.foreseen
         return row
 
     def rewind(self, slot: Row, count: int) -> None:
@@ -102,6 +112,8 @@ class GraphDecoder:
         binding = self._bound()
         binding.output("logits", View.of(logits))
         lengths = {"past_lengths": past, "input_lengths": new, "logit_counts": wanted}
+        if "final_lengths" in self._session.inputs:
+            lengths["final_lengths"] = np.array([max(row.length, row.foreseen) for row in self._rows if row], np.int32)
         binding.run({"input_ids": input_ids, **lengths, **further})
 
         ends = wanted.cumsum().tolist()

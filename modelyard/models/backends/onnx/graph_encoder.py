@@ -16,7 +16,7 @@ def run_encoder(session: Session, rows: Sequence[Row], names: Sequence[str]) -> 
     """Each row's outputs of those names. One of [batch, length, width] loses its padding."""
     results: list[dict[str, Array]] = [{} for _ in rows]
     lengths = [len(row["input_ids"]) for row in rows]
-    for run in _runs(lengths, RUN_PLACES[session.device.kind]):
+    for run in runs_of_like_length(lengths, RUN_PLACES[session.device.kind]):
         cancellation.check()
         feeds = {name: np.zeros((len(run), lengths[run[0]]), port.dtype) for name, port in session.inputs.items()}
         for name, padded in feeds.items():
@@ -30,7 +30,7 @@ def run_encoder(session: Session, rows: Sequence[Row], names: Sequence[str]) -> 
     return results
 
 
-def _runs(lengths: Sequence[int], places: int) -> Iterator[list[int]]:
+def runs_of_like_length(lengths: Sequence[int], places: int) -> Iterator[list[int]]:
     """Indices of sequences of like length, the longest first."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0

@@ -44,6 +44,11 @@ class GraphGenerator(Generator, GraphModel):
 
     def new_engine(self) -> Engine:
         decoder = self.new_decoder()
+        if not decoder.longest_rewind:
+            for key in ("draft_model", "prefix_cache_mb"):
+                if getattr(self._options, key):
+                    raise ConfigError(f"{type(self).__name__} keeps a state that cannot go back, so drop '{key}'.")
+            return Engine(decoder, room=decoder)
         return Engine(decoder, self._prefixes(decoder), self._drafts(), room=decoder)
 
     def _prefixes(self, decoder: GraphDecoder | PagedDecoder) -> Prefixes | None:
@@ -73,8 +78,9 @@ class GraphGenerator(Generator, GraphModel):
             sizes = draft.vocabulary_size, self.vocabulary_size
             if max(sizes) - min(sizes) > _MOST_PADDING:
                 raise ConfigError("it has {:,} tokens, and the model {:,}. They must share a tokenizer.".format(*sizes))
+            if not (decoder := draft.new_decoder()).longest_rewind:
+                raise ConfigError(f"a {type(draft).__name__} keeps a state that cannot go back, so it cannot draft.")
         cost = draft._graph_size("decoder") / self._graph_size("decoder")
-        decoder = draft.new_decoder()
         return DraftModel(decoder, cost, draft.max_positions, min(sizes), decoder)
 
 

@@ -1,6 +1,7 @@
-"""Runs a native decoder graph for the engine, and keeps its attention cache as blocks of one pool."""
+"""Runs a native decoder graph for the engine, and keeps its attention cache as blocks within one budget."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from modelyard.generation.decoder import Claim, Feed, Logits
 from modelyard.generation.prefixes import Prefixes
 from modelyard.graphs.native.blocks import POSITIONS, write_layers
+from modelyard.models.backends.onnx.lanes import Lane, Track, lanes_of
 from modelyard.runtime.block_pool import BlockPool
 from modelyard.runtime.session import Array, Session, View
 
@@ -29,17 +31,18 @@ class Source:
 
 @dataclass(eq=False)
 class Chain:
-    """A sequence's blocks, in order."""
+    """A sequence, with a track for each lane."""
 
     source: Source | None
-    blocks: list[int] = field(default_factory=list)
+    tracks: list[Track]
     length: int = 0
+    foreseen: int = 0
 
 
 class Kept(NamedTuple):
-    """A block that the tree of prefixes holds."""
+    """What the tree of prefixes holds of some tokens: a block of each lane."""
 
-    block: int
+    blocks: list[int]
     nbytes: int
 
 
@@ -51,49 +54,49 @@ class PagedDecoder:
     """
 
     prefixes: Prefixes | None = None
-    """It holds blocks of the same pool, and gives them up when that runs out."""
+    """It holds blocks of the same pools, and gives them up when the budget runs out."""
 
     def __init__(self, session: Session, budget: int, encode: Encode | None = None) -> None:
         self.budget = budget
+        self.turning_point = float(session.metadata.get("turning_point", math.inf))
         self._session = session
         self._encode = encode
         self._vocabulary_size: int = session.outputs["logits"].shape[-1]
         self.reset()
 
     def reset(self) -> None:
-        self.pool = BlockPool(self._session.inputs["cache"].shape[1], self.budget)
+        self.lanes = lanes_of(self._session, self.budget)
+        self.longest_rewind = min(lane.longest_rewind for lane in self.lanes)
         self._sources: dict[int, Source] = {}
         self._open = 0
         self._binding = self._session.bind()
 
+    @property
+    def used(self) -> int:
+        """In bytes."""
+        return sum(lane.pool.used * lane.pool.block_bytes for lane in self.lanes)
+
     def needed(self, claims: Sequence[Claim]) -> int:
-        """Beams count as sharing their prompt alone, since that is all that they share after being set back."""
-        held: set[int] = set()
         sources = {id(claim.context): claim.context for claim in claims if claim.context is not None}
-        count = sum(_blocks_for(len(context)) for context in sources.values())
-        for slot, _, width, prompt, length, _ in claims:
-            whole = len(prompt) // POSITIONS
-            if slot:
-                own = slot.blocks[: min(whole, slot.length // POSITIONS)]
-            else:
-                own = [kept.block for kept in self.prefixes.peek(prompt)] if self.prefixes else []
-            held.update(own)
-            count += whole - len(own) + width * (_blocks_for(length) - whole)
-        return (count + len(held)) * self.pool.block_bytes
+        whole, known = self.lanes[0], zip(*map(self._known_blocks, claims), strict=True)
+        total = sum(whole.blocks_for(len(context)) for context in sources.values()) * whole.pool.block_bytes
+        return total + sum(lane.needed(claims, blocks) for lane, blocks in zip(self.lanes, known, strict=False))
 
     def open(self, contexts: Sequence[Any]) -> list[Chain]:
         sources = [None if each is None else self._sources.setdefault(id(each), Source(each)) for each in contexts]
-        return [self._new_chain(source) for source in sources]
+        return [self._opened(Chain(source, [Track() for _ in self.lanes])) for source in sources]
+
+    def foresee(self, slot: Chain, length: int) -> None:
+        slot.foreseen = length
 
     def fork(self, slot: Chain) -> Chain:
-        chain = self._new_chain(slot.source)
-        chain.blocks, chain.length = [self.pool.hold(block) for block in slot.blocks], slot.length
-        return chain
+        tracks = [lane.sharing(track.blocks, 0, track.first) for lane, track in self._tracks(slot)]
+        return self._opened(Chain(slot.source, tracks, slot.length, slot.foreseen))
 
     def rewind(self, slot: Chain, count: int) -> None:
         slot.length -= count
-        while len(slot.blocks) > _blocks_for(slot.length):
-            self.pool.drop(slot.blocks.pop())
+        for lane, track in self._tracks(slot):
+            lane.cut(track, slot.length)
 
     def release(self, slot: Chain) -> None:
         self.rewind(slot, slot.length)
@@ -104,19 +107,30 @@ class PagedDecoder:
         if not self._open:
             while sum(len(source.context) for source in self._sources.values()) > KEPT_SOURCE_POSITIONS:
                 self._drop_idle_source()
-            self.pool.give_back()
+            for lane in self.lanes:
+                lane.pool.give_back()
 
-    def read(self, slot: Chain, start: int, stop: int) -> Kept:
-        return Kept(self.pool.hold(slot.blocks[start // POSITIONS]), self.pool.block_bytes)
+    def read(self, slot: Chain, start: int, stop: int) -> Kept | None:
+        if any(track.first > start // POSITIONS for track in slot.tracks):
+            return None
+        blocks = [lane.pool.hold(track.blocks[start // POSITIONS]) for lane, track in self._tracks(slot)]
+        return Kept(blocks, sum(lane.pool.block_bytes for lane in self.lanes))
 
     def restore(self, slot: Chain, parts: Sequence[Kept]) -> None:
-        slot.blocks, slot.length = [self.pool.hold(part.block) for part in parts], len(parts) * POSITIONS
+        slot.length = len(parts) * POSITIONS
+        slot.tracks = [
+            lane.sharing([part.blocks[place] for part in parts], slot.length) for place, lane in enumerate(self.lanes)
+        ]
 
     def discard(self, part: Kept) -> None:
-        self.pool.drop(part.block)
+        for lane, block in zip(self.lanes, part.blocks, strict=True):
+            lane.pool.drop(block)
 
     def step(self, feeds: Sequence[Feed], outputs: Mapping[str, Array] = {}) -> Logits:
         """`outputs` are arrays for further outputs of the graph to be written into."""
+        for feed in feeds:  # what all of them give up comes before what any of them takes
+            for lane, track in self._tracks(feed.slot):
+                lane.slide(track, feed.slot.length)
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -126,40 +140,58 @@ class PagedDecoder:
             wanted += range(len(tokens) - logit_count, len(tokens))
             self._extend(chain, len(new))
         lists = {"input_ids": tokens, "positions": positions, "wanted": wanted}
+        if "final_lengths" in self._session.inputs:
+            lists["final_lengths"] = [max(chain.length, chain.foreseen) for chain, new, _, _ in feeds for _ in new]
         inputs = {name: np.array(values, np.int64) for name, values in lists.items()}
-        inputs["sequences"] = _table([[len(new), chain.length, *chain.blocks] for chain, new, _, _ in feeds])
         if "sources" in self._session.inputs:
             inputs["sources"] = self._source_table(feeds)
 
         logits = np.empty((len(wanted), self._vocabulary_size), np.float32)
         binding = self._session.bind() if outputs else self._binding
-        binding.input("cache", View.of(self.pool.array))
+        for place, lane in enumerate(self.lanes):
+            rows = [[len(new), chain.length, *chain.tracks[place].blocks] for chain, new, _, _ in feeds]
+            inputs[f"{lane.prefix}sequences"] = _table(rows)
+            binding.input(f"{lane.prefix}cache", View.of(lane.pool.array))
         for name, array in {"logits": logits, **outputs}.items():
             binding.output(name, View.of(array))
         binding.run(inputs)
         return logits
 
-    def _new_chain(self, source: Source | None) -> Chain:
+    def _opened(self, chain: Chain) -> Chain:
         self._open += 1
-        if source:
-            source.users += 1
-        return Chain(source)
+        if chain.source:
+            chain.source.users += 1
+        return chain
+
+    def _tracks(self, chain: Chain) -> Iterator[tuple[Lane, Track]]:
+        return zip(self.lanes, chain.tracks, strict=True)
+
+    def _known_blocks(self, claim: Claim) -> list[list[int]]:
+        """In each lane, the full blocks that a request holds, or that it will find among the prefixes."""
+        if slot := claim.slot:
+            return [track.blocks[: slot.length // lane.span] for lane, track in self._tracks(slot)]
+        kept = self.prefixes.peek(claim.prompt) if self.prefixes and claim.length < self.turning_point else []
+        return [[part.blocks[place] for part in kept] for place in range(len(self.lanes))]
 
     def _extend(self, chain: Chain, count: int) -> None:
-        pool = self.pool
-        if chain.length % POSITIONS and pool.holders[shared := chain.blocks[-1]] > 1:
-            chain.blocks[-1] = self._take()
-            pool.array[chain.blocks[-1]] = pool.array[shared]
-            pool.drop(shared)
+        for lane, track in self._tracks(chain):
+            pool, blocks = lane.pool, track.blocks
+            if chain.length % lane.span and pool.holders[shared := blocks[-1]] > 1:
+                blocks[-1] = self._take(pool)
+                pool.array[blocks[-1]] = pool.array[shared]
+                pool.drop(shared)
+            while len(blocks) * lane.span < chain.length + count:
+                blocks.append(self._take(pool))
         chain.length += count
-        while len(chain.blocks) * POSITIONS < chain.length:
-            chain.blocks.append(self._take())
 
-    def _take(self) -> int:
-        while self.pool.used == self.pool.capacity:
+    def _take(self, pool: BlockPool) -> int:
+        while self.used + pool.block_bytes > self.budget:
             if not (self._drop_idle_source() or (self.prefixes and self.prefixes.evict())):
                 break
-        return self.pool.take()
+        if sum(lane.pool.resident_bytes for lane in self.lanes) + pool.block_bytes > self.budget:
+            for other in (lane.pool for lane in self.lanes if lane.pool is not pool):
+                other.give_back(everything=True)
+        return pool.take()
 
     def _source_table(self, feeds: Sequence[Feed]) -> Array:
         """Neighbours with one source, as beams are, share a row, and so read its keys together."""
@@ -175,21 +207,18 @@ class PagedDecoder:
 
     def _fill(self, sources: Sequence[Source]) -> None:
         assert self._encode
+        lane = self.lanes[0]
         for source, tensors in zip(sources, self._encode([source.context for source in sources]), strict=True):
             self._drop_idle_source()
-            source.blocks = [self._take() for _ in range(_blocks_for(len(source.context)))]
-            write_layers(self.pool.array, source.blocks, tensors)
+            source.blocks = [self._take(lane.pool) for _ in range(lane.blocks_for(len(source.context)))]
+            write_layers(lane.pool.array, source.blocks, tensors)
 
     def _drop_idle_source(self) -> bool:
         """The oldest, if there is one."""
         key = next((key for key, source in self._sources.items() if not source.users), None)
         for block in () if key is None else self._sources.pop(key).blocks:
-            self.pool.drop(block)
+            self.lanes[0].pool.drop(block)
         return key is not None
-
-
-def _blocks_for(positions: int) -> int:
-    return -(-positions // POSITIONS)
 
 
 def _table(rows: Sequence[list[int]]) -> Array:
