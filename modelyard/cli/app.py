@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from modelyard import ModelyardError, __version__
-from modelyard.cli import cache, commands, doctor, run, serve, tuning
+from modelyard.cli import cache, commands, doctor, info, run, serve, tuning
 from modelyard.cli.console import Status, emit, note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run", cls=run.RunCommand)(run.run)
 app.command("serve")(serve.serve)
+app.command("info")(info.info)
 app.command("list")(commands.list_registered)
 app.command("export")(commands.export)
 app.command("verify")(commands.verify)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, field_validator
 
-from modelyard.config.loading import MACHINE_KEYS, Precision
+from modelyard.config.loading import MACHINE_KEYS, AdapterSource, Precision
 from modelyard.config.records import Record, check
 from modelyard.config.user import preprocessor_steps
 from modelyard.errors import ModelError
@@ -23,6 +23,7 @@ class Export(Record):
     precision: Precision
     source: str | None = None  # the hub model that they came from
     revision: str | None = None
+    adapter: AdapterSource | Literal[False] | None = None  # the one that is merged in them, where it is on a hub too
 
 
 class Saved(Record):

@@ -14,6 +14,11 @@ from modelyard.errors import ConfigError
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 
 
+class AdapterSource(Record):
+    source: str = Field(min_length=1)
+    revision: str | None = None
+
+
 class SourceOptions(Record):
     """Which model, and where its files come from."""
 
@@ -21,6 +26,16 @@ class SourceOptions(Record):
     type: str | builtins.type | None = None
     revision: str | None = None
     local_files_only: bool = False
+    adapter: str | AdapterSource | Literal[False] | None = None
+
+    @field_validator("adapter", mode="before")
+    @classmethod
+    def _names_an_adapter(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return AdapterSource.model_validate(value)
+        if not (value is None or value is False or (isinstance(value, str) and value)):
+            raise ValueError("should be one hub id or folder, a section with 'source' and 'revision', or false")
+        return value
 
 
 class LoadOptions(Record):
@@ -74,14 +89,16 @@ def draft_section(asked: str | Mapping[str, Any], origin: str, prefix: str = "")
     }
     if "source" not in section:
         section.pop("local_files_only", None)  # the files are here already
-        refused |= dict.fromkeys(("type", "revision"), "without a 'source', the draft is the same checkpoint")
+        refused |= dict.fromkeys(
+            ("type", "revision", "adapter"), "without a 'source', the draft is the same checkpoint"
+        )
     for key in section:
         if key in refused:
             raise ConfigError(f"{origin}: drop '{prefix}{key}': {refused[key]}.")
     return section
 
 
-LOAD_KEYS = frozenset({*LoadOptions.model_fields, "revision", "local_files_only"})
+LOAD_KEYS = frozenset({*LoadOptions.model_fields, "revision", "local_files_only", "adapter"})
 
 # These describe one machine, and some can write files, load libraries or fetch other models. So they are never saved
 # in a model's folder, and never taken from one.
@@ -92,7 +109,7 @@ def anchored_model(section: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The section, with its relative paths starting at `folder`."""
     anchored = dict(section)
     for key, value in section.items():
-        if key == "draft_model" and isinstance(value, Mapping):
+        if key in ("draft_model", "adapter") and isinstance(value, Mapping):
             anchored[key] = anchored_model(value, folder)
         elif isinstance(value, str | os.PathLike) and _is_path(key, value, folder):
             anchored[key] = anchored_path(value, folder)
@@ -105,7 +122,7 @@ def anchored_path(path: str | os.PathLike[str], folder: Path) -> str:
 
 def _is_path(key: str, value: str | os.PathLike[str], folder: Path) -> bool:
     """What could be a hub id is one, unless such a folder exists. One in the working directory must not be opened."""
-    if key not in ("source", "draft_model"):
+    if key not in ("source", "draft_model", "adapter"):
         return key == "tuning_results"
     if not isinstance(value, str):
         return True

@@ -41,6 +41,7 @@ _UNSUPPORTED: dict[str, Any] = {
 _NOT_FROM_CHECKPOINTS = (
     "seed",
     "stop",
+    "pad_token_id",  # this one is, and no sequence is padded here
     "frequency_penalty",
     "presence_penalty",
     "logit_bias",
@@ -60,6 +61,7 @@ class GenerationOptions(Options):
     min_length: NonNegativeInt = 0
     stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field((), max_length=256)
     eos_token_id: TokenIds = ()
+    pad_token_id: int | None = None
 
     do_sample: bool | None = None
     temperature: float = Field(1.0, ge=0)

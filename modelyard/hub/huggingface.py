@@ -5,13 +5,22 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelInfo, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    ModelInfo,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import http_backoff  # type: ignore[attr-defined]
 
 from modelyard.errors import HubError
 from modelyard.hub.remote import CHECK_TIMEOUT, RemoteRepository, read_note, write_note
-from modelyard.hub.repository import stays_inside
+from modelyard.hub.repository import Header, Tensor, stays_inside
 
 LISTING_TIMEOUT = 30.0
 
@@ -42,6 +51,23 @@ class HuggingFaceRepository(RemoteRepository):
             with suppress(Exception):  # the files are here, whatever becomes of this request
                 hf_hub_download(self.repo_id, min(present), revision=self._wanted)
             self._cached_commit = self.revision
+
+    def size(self, name: str) -> int:
+        if self.has_fetched(name):
+            return super().size(name)
+        try:
+            return get_hf_file_metadata(hf_hub_url(self.repo_id, name, revision=self.revision)).size or 0
+        except Exception as error:  # the client's errors and its HTTP library's have no common base
+            raise self._explain(error) from error
+
+    def header(self, name: str) -> Header | None:
+        if self.has_fetched(name) or not name.endswith(".safetensors"):
+            return super().header(name)
+        try:
+            listed = HfApi().parse_safetensors_file_metadata(self.repo_id, name, revision=self.revision).tensors
+        except Exception as error:
+            raise self._explain(error) from error
+        return {key: Tensor.of(each.dtype, each.shape) for key, each in listed.items()}
 
     def _select(self, commit: str) -> None:
         storage = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo_id, repo_type="model")).absolute()

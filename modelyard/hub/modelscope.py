@@ -34,7 +34,11 @@ class ModelScopeRepository(RemoteRepository):
             self.folder = Path(error.cache_dir)
         self.files = frozenset(name for name in self._cached_files() if not name.endswith(_UNFINISHED))
         self._hashes: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
         self._open(self._not_cached(self.revision, "local_files_only") if local_files_only else None)
+
+    def size(self, name: str) -> int:
+        return self._sizes[name] if name in self._sizes else super().size(name)
 
     def _list_files(self) -> frozenset[str]:
         if self._has_weights():  # a listing retries for many seconds, so first see whether the hub answers at all
@@ -42,6 +46,7 @@ class ModelScopeRepository(RemoteRepository):
                 OpenAPIClient(self._config, timeout=CHECK_TIMEOUT, max_retries=0).get_model(*self.repo_id.split("/"))
         listed = self._api.list_repo_files(self.repo_id, "model", revision=self.revision)
         self._hashes = {file.path: file.sha256 for file in listed if file.type != "tree" and stays_inside(file.path)}
+        self._sizes = {file.path: file.size for file in listed}
         if not self._hashes:
             raise self._not_found()
         return frozenset(self._hashes)

@@ -1,16 +1,32 @@
 """What every source of model files looks like to the rest of modelyard, and the sources on this machine."""
 
+import json
 import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
-from modelyard.errors import HubError
+from modelyard.errors import HubError, ModelError
 
 # No checkpoint nests deeper, and a training run's folder may hold a whole data set beside the model.
 MAX_DEPTH = 2
+_MAX_HEADER = 100_000_000  # bytes, as in safetensors itself
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    width: int  # of a number, in bytes
+
+    @classmethod
+    def of(cls, dtype: str, shape: Iterable[int]) -> "Tensor":
+        """`dtype` is safetensors' name for it, such as BF16."""
+        return cls(tuple(map(int, shape)), {"16": 2, "32": 4, "64": 8}.get(dtype[-2:], 1))
+
+
+Header = dict[str, Tensor]
 
 
 class Repository(ABC):
@@ -42,6 +58,24 @@ class Repository(ABC):
             if not (target / name).exists():
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.folder / name, target / name)
+
+    def has_fetched(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def size(self, name: str) -> int:
+        """In bytes. The file need not have been fetched."""
+        return (self.folder / name).stat().st_size
+
+    def header(self, name: str) -> Header | None:
+        """The tensors of a safetensors file, or None where finding them would take the whole file."""
+        if not (name.endswith(".safetensors") and self.has_fetched(name)):
+            return None
+        try:
+            with (self.folder / name).open("rb") as file:
+                listed = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER)))
+            return {key: Tensor.of(each["dtype"], each["shape"]) for key, each in listed.items() if key[:2] != "__"}
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ModelError(f"{self.folder / name} is damaged or incomplete. Download or save it again.") from error
 
     @abstractmethod
     def fetch(self, names: Iterable[str]) -> None:

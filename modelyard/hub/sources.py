@@ -25,6 +25,8 @@ def open_repository(
     name = os.fspath(source)
     if not name:
         raise HubError("The model's name is empty. Give a folder, or an id such as openai-community/gpt2.")
+    if name.lower().endswith(".gguf") and not os.path.isdir(name) and (name.count("/") != 1 or os.path.exists(name)):
+        raise HubError(gguf_refusal(name))
     if "://" in name:
         scheme, _, rest = name.partition("://")
         repo_id, graph = "/".join(rest.split("/")[:2]), "/".join(rest.split("/")[2:])
@@ -59,6 +61,13 @@ def open_repository(
         if ("/" in name and path.parent.is_dir()) or _nearest_folders(path):
             raise HubError(f"{_no_such_folder(path)} As a hub id, it failed too: {error}") from error
         raise
+
+
+def gguf_refusal(name: str) -> str:
+    return (
+        f"{name} is in llama.cpp's GGUF format, which modelyard does not read. Load the model that it was made from, "
+        "which its card names as base_model, with precision='int8' or 'int4'."
+    )
 
 
 def _default_scheme() -> str:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from modelyard.config import LoadOptions
 from modelyard.errors import ConfigError, ModelError
 from modelyard.hub import LocalFolder, Repository
-from modelyard.models.choice import check_head, check_unnamed_head, choose_model, choose_task
+from modelyard.models.choice import check_source, check_unnamed_head, choose_model, choose_task
 from modelyard.models.source import Source, open_source
 from modelyard.registry import MODELS, build_from_cfg, known_keys
 from modelyard.registry.arguments import from_folder, offered, takes_known_keys
@@ -103,7 +103,7 @@ class Model:
 
 def load_model(cls: type[Model], source: Source, device: str | None) -> Any:
     """Fetch a class's files and construct it, with the user's options over the folder's."""
-    check_head(source, cls)
+    check_source(source, cls)
     repository = source.repository
     known = () if cls.__init__ is Model.__init__ else LoadOptions.model_fields
     options = {**from_folder(cls, source.folder_config.model, known), **source.options}

@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 from modelyard.config.folder import FILE_NAME
-from modelyard.errors import ModelError, blaming, warn
+from modelyard.errors import ConfigError, ModelError, blaming, warn
 from modelyard.hub.onnx_files import read_outline
+from modelyard.hub.sources import gguf_refusal
+from modelyard.models.adapted import Adapted
 from modelyard.models.source import CONFIG_NAME, Source, find_graph, folder_world_size
 from modelyard.models.weights import open_tensors
 from modelyard.registry import MODELS, PIPELINES
@@ -23,6 +25,7 @@ TASK_KEY = "modelyard.task"
 
 _TRAINED_HEADS = re.compile(r"For(?:\w+Classification|QuestionAnswering|MultipleChoice)\b")
 _HEAD_TENSORS = ("classifier.", "classification_head.", "qa_outputs.", "score.")
+_QUANTISERS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # before config.json had a key for it
 
 
 def choose_model(source: Source, task: str | None) -> Any:
@@ -51,6 +54,7 @@ def choose_model(source: Source, task: str | None) -> Any:
     if on_torch and not backend and kind == source.checkpoint_config.get("model_type") and on_torch.fits(source):
         return on_torch
 
+    check_format(source)
     if kind is None and "pretrained_cfg" in source.checkpoint_config:
         raise ModelError(
             f"{name} is in timm's format, which modelyard does not read. "
@@ -65,23 +69,54 @@ def choose_model(source: Source, task: str | None) -> Any:
         return MODELS.require(kind, task)
 
 
-def choose_task(source: Source, base: type = object) -> str | None:
+def choose_task(source: Source, base: type = object, *, opens_graph: bool = True) -> str | None:
     """The task that the folder names, else the one that its head is for, else the foremost that its type serves.
 
-    Only the tasks count whose class for it extends `base`.
+    Only the tasks count whose class for it extends `base`. A ready ONNX file is asked too, if `opens_graph`.
     """
     kind, named = source.model_type(None), task_named(source.folder_config.task).name
     tasks = [task for task, classes in MODELS.modules.items() if kind in classes and issubclass(classes[kind], base)]
     if source.has_only_onnx and not source.asked.type and not source.folder_config.model.get("type"):
         tasks = [task for task in tasks if MODELS.get(ONNX_TYPE, task) or not _builds_graphs(MODELS.get(kind, task))]
         if named or not tasks:
-            return named or _task_of_graph(source)
+            return named or (_task_of_graph(source) if opens_graph else Tasks.onnx_base)
     if named and (named in tasks or not tasks):
         return named
     runnable = [task for task in MODELS.modules if (cls := MODELS.get(TORCH_TYPE, task)) and issubclass(cls, base)]
     borrowing = [task for task in PIPELINES.modules if task_named(task).model_task in {*tasks, *runnable} - {task}]
     made_for = [task for task in (*tasks, *runnable, *borrowing) if recognises(task, source)]
+    if not (made_for or tasks):
+        check_format(source)
     return max(made_for or tasks, key=lambda task: task_named(task).priority, default=None)
+
+
+def check_source(source: Source, cls: Any) -> None:
+    """Refuse what the class cannot load, before the weights are downloaded."""
+    repository, reads_weights = source.repository, cls.backend_kind not in (None, "file")
+    if reads_weights:
+        check_format(source)
+    elif isinstance(repository, Adapted) and repository.adapter and (source.asked.adapter or cls.backend_kind):
+        raise ConfigError(f"{cls.__name__} cannot merge the adapter {repository.adapter.source}. Pass adapter=False.")
+    check_head(source, cls)
+
+
+def check_format(source: Source) -> None:
+    """Name the formats of other engines, which hold weights that are already rounded."""
+    name, files, config = source.repository.source, source.repository.files, source.checkpoint_config
+    if not source.has_weights and any(file.lower().endswith(".gguf") for file in files):
+        raise ModelError(gguf_refusal(name))
+    if config.get("quantization") and source.has_weights:
+        method = "MLX"
+    elif isinstance(stated := config.get("quantization_config"), dict) and stated:
+        method = str(stated.get("quant_method") or "an unnamed method")
+    else:
+        method = next((method for file, method in _QUANTISERS.items() if file in files), "")
+    if method:
+        raise ModelError(
+            f"{name} is already quantised, with {method.upper() if method in ('awq', 'gptq') else method}, and "
+            "modelyard applies no quantization_config. Load the model that it was made from, which its card names as "
+            "base_model, with precision='int8' or 'int4'."
+        )
 
 
 def check_head(source: Source, cls: Any) -> None:

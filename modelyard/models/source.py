@@ -10,14 +10,16 @@ from typing import Any
 
 from modelyard.config import FolderConfig, LoadOptions, SourceOptions, check
 from modelyard.config.folder import FILE_NAME
-from modelyard.config.loading import anchored_model, anchored_path
+from modelyard.config.loading import AdapterSource, anchored_model, anchored_path
 from modelyard.config.tuning_results import read_results
-from modelyard.errors import ModelError, suggest
+from modelyard.errors import ConfigError, HubError, ModelError, blaming, suggest
 from modelyard.files import read_settings
 from modelyard.hub import Repository, open_repository
 from modelyard.hub.onnx_files import is_onnx
-
-CONFIG_NAME = "config.json"
+from modelyard.models.adapted import Adapted, open_base
+from modelyard.models.lora import ADAPTER_CONFIG
+from modelyard.models.weights import CONFIG_NAME as CONFIG_NAME
+from modelyard.registry import MODELS
 
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
 _SOURCE_WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
@@ -36,6 +38,8 @@ class Source:
     def pinned(self) -> dict[str, Any]:
         """The keys that open this very version again."""
         asked = self.asked.model_dump(exclude_defaults=True)
+        if isinstance(self.repository, Adapted):
+            asked["adapter"] = self.repository.pinned
         return {**asked, "source": self.repository.source, "revision": self.repository.revision}
 
     @property
@@ -68,6 +72,8 @@ def open_source(section: Mapping[str, Any], origin: str = "from_pretrained", pre
     where = {key: value for key, value in section.items() if key in SourceOptions.model_fields}
     if isinstance(where.get("source"), os.PathLike):
         where["source"] = anchored_path(where["source"], Path())
+    if "adapter" in where:
+        where |= anchored_model({"adapter": where["adapter"]}, Path())
     asked = check(SourceOptions, where, origin=origin, prefix=prefix)
     options = anchored_model({key: value for key, value in section.items() if key not in where}, Path())
     if isinstance(options.get("tuning_results"), str):
@@ -78,7 +84,39 @@ def open_source(section: Mapping[str, Any], origin: str = "from_pretrained", pre
             options["draft_model"] = {"local_files_only": True, **draft}
     repository = open_repository(asked.source or "", revision=asked.revision, local_files_only=asked.local_files_only)
     repository.fetch([FILE_NAME, CONFIG_NAME])
+    repository = _with_adapter(repository, asked)
+    repository.fetch([FILE_NAME])
     return Source(repository, folder_config_of(repository), asked, options)
+
+
+def _with_adapter(repository: Repository, asked: SourceOptions) -> Repository:
+    """The adapter that is asked for, else the one that the repository holds."""
+    folder, offline = folder_config_of(repository), asked.local_files_only
+    is_ready = repository.graph or folder.export
+    if asked.adapter:
+        if is_ready:
+            raise ConfigError(
+                f"{repository.source} is ONNX already, so no adapter can be merged. Load its source model."
+            )
+        named = AdapterSource(source=asked.adapter) if isinstance(asked.adapter, str) else asked.adapter
+        with blaming("adapter", kinds=(ConfigError, HubError)):
+            adapter = open_repository(named.source, revision=named.revision, local_files_only=offline)
+        return Adapted(repository, adapter)
+    if (
+        is_ready
+        or ADAPTER_CONFIG not in repository.files
+        or _reads_its_own_files(asked.type or folder.model.get("type"))
+    ):
+        return repository
+    if asked.adapter is False:
+        return Adapted(repository, None)
+    return Adapted(open_base(repository, local_files_only=offline), repository)
+
+
+def _reads_its_own_files(kind: Any) -> bool:
+    """Whether this `type` is a plugin's class with none of the backends, which is handed the folder as it is."""
+    classes = [kind] if isinstance(kind, type) else [group.get(str(kind)) for group in MODELS.modules.values()]
+    return any(cls and getattr(cls, "backend_kind", None) is None for cls in classes)
 
 
 def folder_config_of(repository: Repository) -> FolderConfig:
@@ -87,7 +125,13 @@ def folder_config_of(repository: Repository) -> FolderConfig:
 
 
 def find_graph(repository: Repository) -> str:
-    """Fetch the ONNX file to run: the one that is named, else the only one, else the one in the usual place."""
+    """Fetch the ONNX file to run."""
+    repository.fetch([name := name_graph(repository)])
+    return name
+
+
+def name_graph(repository: Repository) -> str:
+    """The ONNX file to run: the one that is named, else the only one, else the one in the usual place."""
     graphs = _graphs(repository)
     named = repository.graph or read_settings(repository.folder / CONFIG_NAME, optional=True).get("model_path")
     if named is not None:
@@ -105,7 +149,6 @@ def find_graph(repository: Repository) -> str:
         )
     else:
         raise ModelError(f"{repository.source} holds no .onnx file. `modelyard export` makes them from weights.")
-    repository.fetch([name])
     return name
 
 

@@ -2,7 +2,7 @@
 
 import fnmatch
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,14 @@ from modelyard.errors import ModelError, require, suggest
 from modelyard.files import read_settings
 from modelyard.graphs.graph import Array
 from modelyard.hub import Repository
+from modelyard.hub.repository import Header, Tensor
+from modelyard.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LoraConfig, Merge
+from modelyard.models.lora import Readers as Readers
+
+CONFIG_NAME = "config.json"
 
 _FORMATS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _FLOATS = ("float32", "float16", "bfloat16")
-
-Readers = dict[str, Callable[[], Array]]
 
 
 def weight_files(repository: Repository, prefix: str = "") -> list[str]:
@@ -40,12 +43,17 @@ def weight_files(repository: Repository, prefix: str = "") -> list[str]:
 
 
 class Weights(Mapping[str, Array]):
-    """Tensors by name, less `prefix`, which checkpoints have or lack by the class that saved them."""
+    """Tensors by name, less `prefix`, which checkpoints have or lack by the class that saved them.
+
+    An adapter that lies in the folder is merged into them.
+    """
 
     def __init__(self, folder: Path, names: list[str], prefix: str = "") -> None:
         self._folder = folder
         files = [folder / name for name in names if not name.endswith(".json")]
-        self._readers = {key.removeprefix(prefix): read for key, read in self._open(files).items()}
+        self._readers = {
+            key.removeprefix(prefix): read for key, read in with_adapter(self._open(files), folder).items()
+        }
         self.unread = set(self._readers)
 
     def _open(self, files: list[Path]) -> Readers:
@@ -83,6 +91,25 @@ class Weights(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._readers)
+
+
+def with_adapter(readers: Readers, folder: Path) -> Readers:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return readers
+    config = LoraConfig.read(folder)
+    path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), folder / ADAPTER_WEIGHTS[0])
+    if not (adapter := open_tensors(path)):
+        raise ModelError(f"{path.resolve()} holds no tensors, so the adapter would change nothing. Save it again.")
+    return Merge(readers, adapter, config, read_settings(folder / CONFIG_NAME)).readers
+
+
+def header_of(repository: Repository, name: str) -> Header:
+    """A file's tensors. It is fetched only if there is no other way to know them."""
+    if (header := repository.header(name)) is not None:
+        return header
+    repository.fetch([name])
+    arrays = ((key, read()) for key, read in open_tensors(repository.folder / name).items())
+    return {key: Tensor(array.shape, array.itemsize) for key, array in arrays}
 
 
 def open_tensors(path: Path, section: str = "") -> Readers:

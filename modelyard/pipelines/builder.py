@@ -36,7 +36,7 @@ def build_pipeline(
     *,
     config: Config | None = None,
     preprocessor: Any = None,
-    device: str | None = None,
+    device: str | int | None = None,
     **keywords: Any,
 ) -> Pipeline:
     """Make a pipeline for a task.
@@ -47,14 +47,15 @@ def build_pipeline(
             task's default.
         config: A JSON, YAML or TOML file, or a mapping. Arguments win over it.
         preprocessor: A registered name, a mapping with a `type`, a callable, or a list of those to chain.
-        device: "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU.
-        **keywords: `precision`, `backend`, `kernels`, `revision`, `local_files_only`, `threads`, `providers`,
-            `session_options`, `tuning_results`, `draft_model`, `attention_cache_mb`, `prefix_cache_mb` and
-            `world_size` say how the model is loaded. The rest become the defaults of later calls.
+        device: "auto", "cpu", "cuda" or "cuda:N"; or -1 for the CPU and N for a GPU. Only "auto" falls back.
+        **keywords: `precision`, `backend`, `kernels`, `adapter`, `revision`, `local_files_only`, `threads`,
+            `providers`, `session_options`, `tuning_results`, `draft_model`, `attention_cache_mb`, `prefix_cache_mb`
+            and `world_size` say how the model is loaded. The rest become the defaults of later calls.
     """
     user, origin = read_config(config)
     with blaming(f"{origin}: 'device'" if device is None else _ARGUMENTS):
         device = user.device if device is None else device
+        device = str(parse_device(device)) if isinstance(device, int) else device
         if parse_device(device):
             choose_device(device)  # a missing GPU is found before anything is downloaded
     asked = task
@@ -131,6 +132,8 @@ def _model_section(user: UserConfig, model: Any, loading: Mapping[str, Any], tas
     if model is not None:
         if model != section.get("source"):
             section.pop("revision", None)  # it pinned the config's own model
+            if section.get("adapter") == section.get("source"):  # it lay beside that model
+                section.pop("adapter", None)
         section["source"] = model
     elif section.get("source") is None:
         section["source"] = task_named(task).model_for(task)
@@ -184,8 +187,8 @@ def _load(
 ) -> tuple[Any, dict[str, Any]]:
     """What the pipeline is handed as its model, and the config section that loads it again."""
     if not cls.runs_registered_models(task) and not source.asked.type:
-        if source.options:
-            key = next(iter(source.options))
+        if source.options or source.asked.adapter:
+            key = next(iter(source.options), "adapter")
             raise ConfigError(f"{origin}: no model class is registered for {task} to take 'model.{key}'.")
         repository = source.repository
         repository.fetch(repository.files)

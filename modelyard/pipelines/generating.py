@@ -51,6 +51,7 @@ class Prompt(NamedTuple):
     echo: str = ""  # text to put before the continuation
     source: list[int] | None = None  # what the encoder reads, where there is one
     reply: Reply | None = None  # what a chat model's text may hold beside its answer
+    ends: tuple[int, ...] = ()  # tokens that end it, beside those of the options
 
 
 class GeneratingPipeline(Pipeline):
@@ -130,7 +131,8 @@ class GeneratingPipeline(Pipeline):
         check_vocabulary(tokens, self.model.vocabulary_size)
 
     def _request(self, prompt: Prompt, options: GenerationOptions) -> Request:
-        if ends := tuple(id for spelling, id in self.tokenizer.special_ids.items() if spelling in options.stop):
+        stopping = (id for spelling, id in self.tokenizer.special_ids.items() if spelling in options.stop)
+        if ends := (*prompt.ends, *stopping):
             options = options.model_copy(update={"eos_token_id": options.eos_token_id + ends})  # they leave no text
         if options.prompt_logprobs is not None and (prompt.source or len(prompt.tokens) >= self.model.max_positions):
             raise InputError("prompt_logprobs needs a decoder-only model, and room for one token after the prompt.")

@@ -28,7 +28,9 @@ CPU = Device("cpu")
 
 
 def parse_device(name: object) -> Device | None:
-    """The device that a name stands for, or None for `auto`."""
+    """The device that a name stands for, or None for `auto`. A number is read as in transformers."""
+    if type(name) is int and name >= -1:
+        return CPU if name == -1 else Device("cuda", name)
     match = re.fullmatch(r"auto|cpu(?::\d+)?|(?P<gpu>cuda|gpu)(?::(?P<number>\d+))?", str(name or "auto").lower())
     if match is None or name == 0:
         raise DeviceError(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")

@@ -62,6 +62,20 @@ def load(key: GraphKey, build: Callable[[Path], None], open_folder: Callable[[Pa
         return open_folder(folder)
 
 
+@contextlib.contextmanager
+def scratch(purpose: str) -> Iterator[Path]:
+    """A folder for large files that are needed only inside the block. If the process is killed, `sweep` finds it."""
+    folder = _graphs() / f".{_digest(purpose)}-scratch{STAGING_SUFFIX}"
+    with _locked(_digest(purpose)):
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            with os_errors_as(StorageError, f"Cannot write to the graph cache {root()}", _ADVICE):
+                folder.mkdir()
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def entries() -> list[CacheEntry]:
     found = []
     for folder in sorted(_graphs().glob("[!.]*-*")):

@@ -8,10 +8,11 @@ from typing import Any
 
 from modelyard.config import FolderConfig
 from modelyard.errors import ConfigError
-from modelyard.hub import open_repository
 from modelyard.models import Encoder, Generator, Model, Seq2Seq, TextEncoder
+from modelyard.models.adapted import merged_copy
 from modelyard.models.backends.pytorch.auto_models import TransformersEncoder, torch_twin
 from modelyard.models.backends.pytorch.placement import import_torch
+from modelyard.models.source import open_source
 from modelyard.pipelines import Check, Pipeline, Reference
 from modelyard.pipelines.reference import logits_of
 from modelyard.preprocessors import Preprocessor, TextPreprocessor, Tokenizer
@@ -69,9 +70,9 @@ def verify(
 
     precision = getattr(model, "precision", "fp32")
     eight_bits = isinstance(model, Encoder) and (model.device, precision) == ("cpu", "int4")
-    folder = _source_folder(model, pipe._all_steps(), reference)
-    theirs = Reference(folder, TOLERANCES["int8" if eight_bits else precision], texts, audio or images or ())
-    checks = (*(_model_checks(model, last, theirs) if by_protocol else ()), *pipe.reference_checks(theirs))
+    with merged_copy(_source_folder(model, pipe._all_steps(), reference)) as folder:
+        theirs = Reference(folder, TOLERANCES["int8" if eight_bits else precision], texts, audio or images or ())
+        checks = (*(_model_checks(model, last, theirs) if by_protocol else ()), *pipe.reference_checks(theirs))
     report = Report(model.repository.source, precision, model.device, theirs.tolerance, checks)
     if not report.passed:
         raise VerificationError(report)
@@ -120,11 +121,11 @@ def _head_checks(model: TextEncoder, tokenizer: Tokenizer, theirs: Reference) ->
 def _source_folder(model: Model, steps: Sequence[Any], named: str | os.PathLike[str] | None) -> Path:
     export = FolderConfig.read(Path(model.model_dir)).export
     if named is not None:
-        repository = open_repository(named)
+        repository = open_source({"source": named}).repository
     elif export is None:
         return Path(model.model_dir)
     elif export.source:
-        repository = open_repository(export.source, revision=export.revision)
+        repository = open_source(export.model_dump(include={"source", "revision", "adapter"})).repository
     else:
         raise ConfigError(f"{model.model_dir} was exported from a local folder. Name that folder as the reference.")
     for part in (model, *steps):

@@ -19,7 +19,7 @@ from modelyard.runtime.resources import keep_to_share
 from modelyard.tasks import Inputs
 
 _REGISTRIES = (PIPELINES, MODELS, PREPROCESSORS)
-_PATH_KEYS = ("source", "draft_model", "tuning_results")
+_PATH_KEYS = ("source", "adapter", "draft_model", "tuning_results")
 
 MAX_DEATHS = 2  # one may be the machine's fault
 

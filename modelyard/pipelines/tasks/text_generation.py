@@ -66,7 +66,16 @@ class TextGenerationPipeline(GeneratingPipeline):
         options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
         thinking = self._dialect.thinking(encoded["text"]) if is_chat else None
         reply = Reply(thinking, offer, kept) if thinking or offer else None
-        return Prompt(kept, len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text, reply=reply)
+        echo, ends = encoded["text"] * options.return_full_text, self._end_of_turn(options) if is_chat else ()
+        return Prompt(kept, len(kept) < len(tokens), echo=echo, reply=reply, ends=ends)
+
+    def _end_of_turn(self, options: TextGenerationOptions) -> tuple[int, ...]:
+        """A fine-tune's configs may keep its base's end token, while its turns end with the tokenizer's."""
+        end, ends = self.tokenizer.id_of("eos_token"), options.eos_token_id
+        if end is None or end in ends or end >= self.model.vocabulary_size:
+            return ()
+        is_the_models = ends == GenerationOptions(**self._model_defaults({})).eos_token_id  # the caller's own hold
+        return (end,) if is_the_models else ()
 
     def _offer(self, options: TextGenerationOptions) -> tools.Offer | None:
         if not options.tools and options.tool_choice not in ("none", "auto"):

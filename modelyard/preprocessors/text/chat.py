@@ -1,8 +1,10 @@
 """Conversations, rendered by a checkpoint's chat template in Jinja's sandbox."""
 
+import contextlib
 import functools
 import itertools
 import json
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -10,10 +12,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from modelyard.errors import InputError, ModelError
-from modelyard.preprocessors.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from modelyard.preprocessors.text.tokenizer import MAX_CHARACTERS, Tokenizer, any_of
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
+
+_TAG = re.compile(r"<.+>|\[.+\]")  # other added tokens are words, or runs of spaces
 
 Message = Mapping[str, Any]
 
@@ -28,22 +32,56 @@ class ChatTemplate:
 
         A message or a document may spell one, as `<|im_end|>`. That stays text, or its author could end the turn and
         speak as the system. Such spellings are broken by a mark until the template's own special tokens are found.
+        The same goes for the template's markers that the tokenizer does not call special.
         """
         tokenizer, mark = self._tokenizer, f"{secrets.randbits(128):039}"  # digits pass through JSON and repr unchanged
 
-        def disarm(text: str) -> str:
-            return tokenizer.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], text)
+        def disarmed(value: Any, role: str = "") -> Any:
+            # The model's own messages, and its instructions, rightly hold tags such as <think> and <tool_call>.
+            pattern = self._turn_pattern if role in ("assistant", "system") else self._marker_pattern
+            return _plain(value, functools.partial(pattern.sub, lambda found: found[0][0] + mark + found[0][1:]), seen)
 
         seen = itertools.count(1)
-        checked = [_plain(_checked(message, place), disarm, seen) for place, message in enumerate(messages)]
-        prompt = self._render(checked, _plain(variables, disarm, seen))
+        checked = [_checked(message, place) for place, message in enumerate(messages)]
+        prompt = self._render([disarmed(message, message["role"]) for message in checked], disarmed(variables))
         if mark not in prompt:
             return prompt, tokenizer.encode(prompt, add_special_tokens=False)
         ids = []
-        for piece in tokenizer.special_pattern.split(prompt):
-            special = tokenizer.special_ids.get(piece)
-            ids += tokenizer.encode_literally(piece.replace(mark, "")) if special is None else [special]
+        for piece in self._marker_pattern.split(prompt):
+            marker = self._markers.get(piece)
+            ids += self._encode_literally(piece.replace(mark, "")) if marker is None else [marker]
         return prompt.replace(mark, ""), ids
+
+    @functools.cached_property
+    def _markers(self) -> dict[str, int]:
+        """The special tokens, and the added tags that the template writes."""
+        written, added = " ".join([*self.sources.values(), self._plain_turns]), self._tokenizer.added_ids
+        return {
+            tag: id for tag, id in added.items() if _TAG.fullmatch(tag) and tag in written
+        } | self._tokenizer.special_ids
+
+    @functools.cached_property
+    def _marker_pattern(self) -> re.Pattern[str]:
+        return any_of(self._markers)
+
+    @functools.cached_property
+    def _turn_pattern(self) -> re.Pattern[str]:
+        return any_of(tag for tag in self._markers if tag in self._tokenizer.special_ids or tag in self._plain_turns)
+
+    @functools.cached_property
+    def _plain_turns(self) -> str:
+        """A conversation with no thoughts and no tools, in which every marker is that of a turn."""
+        for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
+            with contextlib.suppress(InputError):  # some templates refuse a system message
+                return self._render(
+                    [{"role": role, "content": "a"} for role in roles], {"add_generation_prompt": False}
+                )
+        return ""
+
+    @functools.cached_property
+    def _encode_literally(self) -> Callable[[str], list[int]]:
+        ordinary = self._markers.keys() - self._tokenizer.special_ids.keys()
+        return self._tokenizer.literal_encoder(ordinary) if ordinary else self._tokenizer.encode_literally
 
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
         from modelyard.preprocessors.text.metered_sandbox import metered

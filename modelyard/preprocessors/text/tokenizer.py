@@ -1,9 +1,10 @@
 """A checkpoint's tokenizer. It is never changed after loading, so threads can share it."""
 
 import functools
+import json
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,15 @@ class Tokenizer:
     def encode_literally(self, text: str) -> list[int]:
         """Encode the spelling of a special token as ordinary text."""
         return self._encode(self._literal_backend, text, False)
+
+    def literal_encoder(self, spellings: Collection[str]) -> Callable[[str], list[int]]:
+        """Like `encode_literally`, for these added tokens too."""
+        described = json.loads(self.to_json())
+        for token in described["added_tokens"]:
+            token["special"] |= token["content"] in spellings
+        backend = type(self._backend).from_str(json.dumps(described))
+        backend.encode_special_tokens = True
+        return lambda text: self._encode(backend, text, False)
 
     def decode(self, ids: Sequence[int], keep: Collection[int] = ()) -> str:
         """The text of these tokens, without the special ones that are not in `keep`."""
@@ -149,14 +159,18 @@ class Tokenizer:
 
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        spellings = sorted(self.special_ids, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        return any_of(self.special_ids)
 
     @functools.cached_property
     def _literal_backend(self) -> Any:
         backend = type(self._backend).from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         return backend
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern with one group, which prefers the longest."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
 
 def ids_of(backend: Any, text: str | list[str], **options: bool) -> list[int]:

@@ -19,6 +19,8 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
+from modelyard.models import lora
+from modelyard.models.adapted import Adapted
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
@@ -122,7 +124,7 @@ class GraphModel(Checkpoint):
         if FolderConfig.read(repository.folder).export:
             names = cls.graph_names + cls.optional_graph_names + cls.unused_graph_names
             return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
-        return [*cls.side_files(repository), *cls.weight_files(repository)]
+        return [*cls.side_files(repository), *cls.weight_files(repository), *lora.adapter_files(repository.files)]
 
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
         checked = check(self.ExportOptions, options, origin="export")
@@ -134,8 +136,7 @@ class GraphModel(Checkpoint):
         self._build(folder, checked, "portable")
         for name in () if checked.external_data else self.recipes(checked):
             join_files(folder, name, required=checked.external_data is False)
-        on_hub = {"source": self.repository.source, "revision": self.repository.revision}
-        return {"device": self._device.kind, "precision": self.precision, **(on_hub if on_hub["revision"] else {})}
+        return {"device": self._device.kind, "precision": self.precision, **_on_hub(self.repository)}
 
     def close(self) -> None:
         self.sessions = {}
@@ -235,13 +236,23 @@ class GraphModel(Checkpoint):
 
     def _fingerprint(self) -> str:
         """Everything that the graphs depend on: the settings, the weight files' identity, and the code that builds."""
-        stats = [(self._folder / name).stat() for name in self.weight_files(self.repository)]
+        names = [*self.weight_files(self.repository), *lora.adapter_files(self.repository.files)]
+        stats = [(self._folder / name).stat() for name in names]
         weights = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         return f"{self.settings!r} {weights} {_code_digest(type(self))}"
 
 
+def _on_hub(repository: Repository) -> dict[str, Any]:
+    """Where `verify` finds an export's source again. No path of this machine is written down."""
+    adapter = repository.pinned if isinstance(repository, Adapted) else None
+    if not repository.revision or isinstance(adapter, str):
+        return {}
+    found = {"source": repository.source, "revision": repository.revision}
+    return found if adapter is None else {**found, "adapter": adapter}
+
+
 def _code_digest(cls: type) -> str:
-    files = sorted(Path(graphs.__file__).parent.rglob("*.py"))
+    files = [*sorted(Path(graphs.__file__).parent.rglob("*.py")), Path(lora.__file__)]
     digest = hashlib.sha256()
     for base in cls.__mro__[:-1]:
         path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")

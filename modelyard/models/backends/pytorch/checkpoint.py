@@ -8,8 +8,11 @@ from typing import Any, ClassVar
 from modelyard.errors import ConfigError, ModelError, PipelineError, warn
 from modelyard.files import read_settings
 from modelyard.hub import Repository
+from modelyard.models.adapted import merged_copy
 from modelyard.models.backends.pytorch.library import blamed, import_transformers, load_pretrained
 from modelyard.models.backends.pytorch.placement import DTYPES, place, torch_options
+from modelyard.models.choice import check_format
+from modelyard.models.lora import adapter_files
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME, Source
 from modelyard.models.weights import weight_files
@@ -34,8 +37,8 @@ class TransformersModel(Checkpoint):
         placed = place(device, loading.threads)
         self.device, self.precision = str(placed), loading.precision or ("fp16" if placed.kind == "cuda" else "fp32")
 
-        with blamed(f"transformers cannot load {folder}"):
-            module, report = load_pretrained(auto_class, folder, DTYPES[self.precision])
+        with blamed(f"transformers cannot load {folder}"), merged_copy(folder) as merged:
+            module, report = load_pretrained(auto_class, merged, DTYPES[self.precision])
         if missing := sorted(filter(self.needs, report["missing_keys"])):  # transformers fills them at random
             raise ModelError(
                 f"The weights in {folder} lack {len(missing)} tensor(s), such as {missing[0]!r}, that "
@@ -76,6 +79,7 @@ class TransformersModel(Checkpoint):
         name = source.repository.source
         if source.folder_config.export:
             raise ConfigError(f"{name} is an export, which has no weights for torch. Load its source model.")
+        check_format(source)
         cls._require_auto_class(source.checkpoint_config, name)
 
     @classmethod
@@ -107,7 +111,7 @@ class TransformersModel(Checkpoint):
 
     @classmethod
     def files(cls, repository: Repository) -> Iterable[str]:
-        return [*cls.side_files(repository), *weight_files(repository)]
+        return [*cls.side_files(repository), *weight_files(repository), *adapter_files(repository.files)]
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], origin: str, prefix: str) -> None:
