@@ -23,13 +23,28 @@ _LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
+_GEMMA = {**_LLAMA, "head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 20}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+_DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_num_value_heads": 4, "linear_value_head_dim": 24}
 CAUSAL = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "llama": _LLAMA,
     "mistral": {**_LLAMA, "sliding_window": 8},
     "qwen2": _LLAMA,
     "qwen3": {**_LLAMA, "head_dim": 32},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neox": {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"},
+    "granite": {**_LLAMA, **_GRANITE},
+    "olmo2": _LLAMA,
+    "phi3": {**_LLAMA, "pad_token_id": 0},
+    "smollm3": {**_LLAMA, "pad_token_id": 0, "no_rope_layer_interval": 2},
+    "mixtral": {**_LLAMA, "intermediate_size": 128, "num_local_experts": 4},
+    "qwen3_moe": {**_LLAMA, "moe_intermediate_size": 32, "num_experts": 6, "num_experts_per_tok": 3},
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "qwen3_5_text": {**_LLAMA, **_DELTA, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
 }
+HYBRIDS = ["lfm2", "qwen3_5_text"]
 
 
 @functools.cache
@@ -72,7 +87,8 @@ def save_causal(folder, model_type="llama", *, seed=0, **settings):
 
     tokens = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.for_model(model_type, **{**tokens, **CAUSAL[model_type], **settings})
-    model = randomize(AutoModelForCausalLM.from_config(config), seed)
+    attention = {"attn_implementation": "eager"} if model_type == "gemma2" else {}  # the others leave its soft cap out
+    model = randomize(AutoModelForCausalLM.from_config(config, **attention), seed)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return model

@@ -15,6 +15,7 @@ REAL = {
     "dinov2": "facebook/dinov2-small",
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "gpt2": "openai-community/gpt2",
+    "gpt_neox": "EleutherAI/pythia-160m",
     "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "modernbert": "answerdotai/ModernBERT-base",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",

@@ -9,6 +9,8 @@ import numpy as np
 
 from benchmarks.engines import AGGREGATION, Completion, Entity
 from modelyard import build_pipeline
+from modelyard.generation import Feed
+from modelyard.graphs.native.blocks import WINDOW
 
 
 class Generator:
@@ -35,6 +37,17 @@ class Generator:
         others = [model.batch_logits(rows, [None] * len(rows))]
         others += [[model.logits(row, step=step) for row in rows] for step in (1, 3, 5)]
         return sum(np.count_nonzero(np.concatenate(other).view(np.uint32) != alone.view(np.uint32)) for other in others)
+
+    def window_bytes(self, lengths: list[int]) -> list[int]:
+        """What the windowed layers hold while a sequence of each length writes a token. It reads a private pool."""
+        decoder, sizes = self._pipe.model.new_decoder(), []
+        [slot], [pool] = decoder.open([None]), [lane.pool for lane in decoder.lanes if lane.prefix == WINDOW]
+        for length in lengths:
+            while slot.length < length:
+                decoder.step([Feed(slot, [9] * min(512, length - slot.length), 1)])
+            decoder.step([Feed(slot, [9], 1)])
+            sizes.append(pool.used * pool.block_bytes)
+        return sizes
 
     def two_turns(self, *texts: str) -> list[float]:
         """The seconds until each answer starts."""

@@ -12,14 +12,14 @@ from benchmarks.engines import AGGREGATION, BATCH_SIZE, Completion, Entity
 from benchmarks.engines.checkpoints import download
 
 
-def _load(kind: Any, model: str, threads: int) -> tuple[Any, Any]:
+def _load(kind: Any, model: str, threads: int, dtype: str = "float32") -> tuple[Any, Any]:
     torch.set_num_threads(threads)
-    return transformers.AutoTokenizer.from_pretrained(model), kind.from_pretrained(model, dtype=torch.float32)
+    return transformers.AutoTokenizer.from_pretrained(model), kind.from_pretrained(model, dtype=dtype)
 
 
 class Generator:
-    def __init__(self, model: str, threads: int) -> None:
-        self._tokenizer, self._model = _load(transformers.AutoModelForCausalLM, model, threads)
+    def __init__(self, model: str, threads: int, dtype: str = "float32") -> None:
+        self._tokenizer, self._model = _load(transformers.AutoModelForCausalLM, model, threads, dtype)
 
     @torch.inference_mode()
     def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
@@ -33,16 +33,14 @@ class Generator:
         return self._model(torch.tensor([token_ids])).logits[0].numpy()
 
 
-class RandomLlama:
-    """TinyLlama's shape, with the tokenizer of `model`."""
+class RandomModel:
+    """Of any shape, with the tokenizer of `model`."""
 
     def __init__(self, model: str, threads: int) -> None:
         self._source = download(model)
 
-    def save(self, folder: str) -> None:
-        shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64}
-        config = transformers.AutoConfig.from_pretrained(self._source, **shape, **heads)
+    def save(self, folder: str, shape: dict[str, Any]) -> None:
+        config = transformers.AutoConfig.for_model(**shape, bos_token_id=1, eos_token_id=2)
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -14,7 +14,12 @@ from benchmarks.report import Report, Table, Target, lead, verdicts
 from benchmarks.workloads import Corpus, Workload
 
 ROUNDS = 5
-MAKER = Engine("maker", "transformers:RandomLlama")
+MAKER = Engine("maker", "transformers:RandomModel")
+TINY_LLAMA = {
+    **{"model_type": "llama", "vocab_size": 49_152, "tie_word_embeddings": True, "max_position_embeddings": 8192},
+    **{"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22},
+    **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64},
+}
 EXACT, ROUNDED = ([peer for peer in g.PEERS if (g.bits(peer) >= 16) == exact] for exact in (True, False))
 # All at once they would not fit in 24 GB, so they race in two heats, each with a control.
 HEATS = {
@@ -32,7 +37,7 @@ LEAST_SHARE, LONGEST_START = 0.85, 2
 
 
 def run(bench: Bench) -> Report:
-    model = random_llama(bench)
+    model = random_model(bench, TINY_LLAMA)
     corpus = Corpus(model)
     prompts = corpus.schedule(WORKLOADS, bench.rounds)
     footprints = footprint.measure(bench, model, (prompts[ONE][0], 8))
@@ -63,24 +68,26 @@ def run(bench: Bench) -> Report:
     return Report([speeds, footprint.table(footprints), starts, verdicts([*targets, start_target])], [headline])
 
 
-def random_llama(bench: Bench) -> str:
-    folder = cache_folder() / "random-llama"
+def random_model(bench: Bench, shape: Mapping[str, object]) -> str:
+    folder = cache_folder() / f"random-{shape['model_type']}"
     if not (folder / "tokenizer_config.json").exists():  # the last file to be written
         with bench.start(MAKER, g.SMALL) as maker:
-            maker.call("save", str(folder))
+            maker.call("save", str(folder), shape)
     return str(folder)
 
 
-def shares_of_limit(result: Race, footprints: Mapping[str, footprint.Footprint]) -> Iterator[Target]:
+def share_of_limit(result: Race, name: str, bytes_each_step: float) -> Comparison:
     """The rate at which one stream reads its weights, over the probe's in the same round."""
+    passes = ONE.new_tokens * bytes_each_step / PROBED_BYTES
+    pairs = zip(result.replies[name], result.replies[PROBE], strict=True)
     limit = f"memory, at {result.speed(PROBE, PROBED_BYTES) / 1e9:.1f} GB/s"
+    return Comparison(Ratio.of(passes * most.seconds / ours.seconds for ours, most in pairs), result.control, limit)
+
+
+def shares_of_limit(result: Race, footprints: Mapping[str, footprint.Footprint]) -> Iterator[Target]:
     for precision, each in footprints.items():
         if (name := g.OURS[precision].name) in result.replies:
-            passes = ONE.new_tokens * each.read_each_step * 1e6 / PROBED_BYTES
-            pairs = zip(result.replies[name], result.replies[PROBE], strict=True)
-            share = Comparison(
-                Ratio.of(passes * most.seconds / ours.seconds for ours, most in pairs), result.control, limit
-            )
+            share = share_of_limit(result, name, each.read_each_step * 1e6)
             yield Target(f"{precision}: one stream's share of the limit", share, "at least", LEAST_SHARE, "{:.0%}")
 
 

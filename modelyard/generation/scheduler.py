@@ -67,7 +67,7 @@ class Scheduler:
         return admitted
 
     def must_start_again(self) -> Request | None:
-        """A request that has passed the turning point, or else the newest, if those that run have outgrown the cache."""
+        """A request that has passed the turning point. Else the newest, if those that run have outgrown the cache."""
         for request in self.running:
             if request.started_at <= self.turning_point < request.length:
                 return request

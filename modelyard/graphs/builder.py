@@ -224,14 +224,14 @@ class Builder:
 
         Expert n computes down(silu(gate(x)) * up(x)). `layers` name these three, in that order, under the path `n`.
         """
-        self._check_widths([scores], [routing.count])
-        if routing.chosen > routing.count:
-            raise ModelError(f"{self._path}: a token cannot choose {routing.chosen} of {routing.count} experts.")
+        self._check_widths([scores], [routing.total])
+        if routing.chosen > routing.total:
+            raise ModelError(f"{self._path}: a token cannot choose {routing.chosen} of {routing.total} experts.")
         sample = self.weight(f"0.{layers[0]}.weight")
         inner, dtype, shape = len(sample), sample.dtype, (len(sample), x.width)
 
         def read(layer: str, shape: tuple[int | None, ...]) -> Iterator[Array]:
-            for name in (f"{expert}.{layer}" for expert in range(routing.count)):
+            for name in (f"{expert}.{layer}" for expert in range(routing.total)):
                 if (weight := self.weight(f"{name}.weight")).shape != shape or weight.dtype != dtype:
                     raise self._mismatch(name, weight, f"{list(shape)} in {dtype}")
                 yield weight
@@ -248,7 +248,7 @@ class Builder:
         return self._operators.convolution(x, weight[:, 0].T, added, self._name(name))
 
     def delta_rule(self, qkv: Value, decays: Value, strengths: Value, heads: DeltaHeads) -> Value:
-        """In a decoder: linear attention by the gated delta rule, with `A_log` and `dt_bias` as Gated DeltaNet has them.
+        """In a decoder: linear attention by the gated delta rule, with Gated DeltaNet's `A_log` and `dt_bias`.
 
         `decays` and `strengths` have a number for each value head, before its softplus or sigmoid.
         """

@@ -72,9 +72,9 @@ class DeltaHeads(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Each token goes through the `chosen` best of `count` experts. If `normalised`, their shares add up to 1."""
+    """Each token goes through the `chosen` best of `total` experts. If `normalised`, their shares add up to 1."""
 
-    count: int
+    total: int
     chosen: int
     normalised: bool
 

@@ -1,6 +1,6 @@
 """Decoder-only models as text encoders, as Qwen3-Embedding is one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -55,15 +55,19 @@ class CausalEmbedder(TextEncoder, GraphModel):
             check_finite(each)
         return [{"hidden_states": states[index]} for index in range(len(rows))]
 
+    def _authors(self) -> Sequence[type]:
+        return [*super()._authors(), *self.architecture.__mro__[:-1]]
 
-def register_embedder(architecture: Architecture) -> Architecture:
-    """Let a registered decoder serve the embedding tasks too. It must have `hidden_states`."""
-    entry = MODELS.entry_of(architecture)
-    assert entry, "register it for text generation first"
-    members = {"architecture": architecture, "__module__": architecture.__module__, "Settings": architecture.Settings}
-    members |= {"weights_prefix": architecture.weights_prefix}
-    members |= {"unused_weights": (*architecture.unused_weights, "lm_head.*", "score.*")}
-    cls = type(f"{architecture.__name__}Embedder", (CausalEmbedder,), members)
-    for task in (Tasks.feature_extraction, Tasks.sentence_embedding):
-        MODELS.register_module(task, entry.name, cls)
-    return architecture
+
+def register_embedder(model_type: str) -> Callable[[Architecture], Architecture]:
+    """A decorator that lets a decoder serve the embedding tasks too. It must have `hidden_states`."""
+
+    def register(decoder: Architecture) -> Architecture:
+        members = {name: getattr(decoder, name) for name in ("__module__", "Settings", "weights_prefix")}
+        members |= {"architecture": decoder, "unused_weights": (*decoder.unused_weights, "lm_head.*", "score.*")}
+        cls = type(f"{decoder.__name__}Embedder", (CausalEmbedder,), members)
+        for task in (Tasks.feature_extraction, Tasks.sentence_embedding):
+            MODELS.register_module(task, model_type, cls)
+        return decoder
+
+    return register

@@ -1,10 +1,11 @@
 """Which task a model is for, and which class and backend run it. Classes are found by their registered names."""
 
+import contextlib
 import re
 from typing import Any
 
 from modelyard.config.folder import FILE_NAME
-from modelyard.errors import ConfigError, ModelError, blaming, warn
+from modelyard.errors import ConfigError, ModelError, ModelyardError, blaming, warn
 from modelyard.hub.onnx_files import read_outline
 from modelyard.hub.sources import gguf_refusal
 from modelyard.models.adapted import Adapted
@@ -49,7 +50,7 @@ def choose_model(source: Source, task: str | None) -> Any:
     if on_torch and backend == "torch" and (_builds_graphs(named) if named else not source.asked.type):
         on_torch.check_source(source)
         return on_torch
-    if named:
+    if named and (backend or source.asked.type or not _only_torch_can(source, named, on_torch)):
         return named
     if on_torch and not backend and kind == source.checkpoint_config.get("model_type") and on_torch.fits(source):
         return on_torch
@@ -161,6 +162,19 @@ def runs_onnx(source: Source, task: str | None) -> bool:
 def _builds_graphs(cls: Any) -> bool:
     """Such a class needs source weights. Any other may well know what to do with an ONNX file."""
     return getattr(cls, "backend_kind", None) == "graphs"
+
+
+def _only_torch_can(source: Source, named: Any, on_torch: Any) -> bool:
+    """Whether its config has a setting that the graph lacks, and the torch backend could run it as it was asked to."""
+    if not (on_torch and _builds_graphs(named)) or source.folder_config.export or source.folder_config.model.get("type"):
+        return False
+    try:
+        named.settings_of(named.read_config(source.repository), source.repository.folder)
+    except ModelError:
+        with contextlib.suppress(ModelyardError):
+            on_torch.check_options(source.options, "model", "")
+            return bool(on_torch.fits(source))
+    return False
 
 
 def _task_of_graph(source: Source) -> str:

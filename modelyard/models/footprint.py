@@ -11,6 +11,7 @@ from modelyard.hub import Repository
 from modelyard.hub.repository import Header, Tensor
 from modelyard.models.lora import TOKEN_TABLE
 from modelyard.models.protocols import Encoder, Generator, MaskFiller
+from modelyard.models.weights import without_prefix
 
 # Nearly every checkpoint names these parts alike, so no architecture has to be asked.
 _HEAD = re.compile(r"(?:.*\.)?(?:lm_head|proj_out|embed_out)\.weight")
@@ -42,7 +43,7 @@ def graph_footprint(cls: Any, tensors: Header, *, native: bool) -> dict[str, int
         name: tensor
         for name, tensor in tensors.items()
         if not TOKEN_TABLE.fullmatch(name)
-        and not any(fnmatch.fnmatch(name.removeprefix(cls.weights_prefix), each) for each in cls.unused_weights)
+        and not any(fnmatch.fnmatch(without_prefix(name, cls.weights_prefix), each) for each in cls.unused_weights)
     }
     if tables and issubclass(cls, Generator | MaskFiller) and not any(map(_HEAD.fullmatch, read)):
         read["lm_head.weight"] = tables[0]

@@ -45,7 +45,7 @@ class Rope(Record):
         return Rotary(self.frequencies(head_size, positions), self.context(positions), scale)
 
     def frequencies(self, head_size: int, positions: int) -> Array:
-        """Scaling slows the features that turn few times within the original context, and keeps those that turn often."""
+        """Scaling slows the features that turn few times in the original context, and keeps those that turn often."""
         base = Rotary.base_frequencies(self.rope_theta, int(head_size * self.partial_rotary_factor))
         original, factor = self.original_max_position_embeddings or positions, self.factor or 1
         kept: Any

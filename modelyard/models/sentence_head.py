@@ -50,6 +50,8 @@ class SentenceSettings(Record, extra="ignore"):
     def _no_overrides(cls, config: dict[str, Any]) -> dict[str, Any]:
         if stated := [key for key in _OVERRIDES if config.get(key)]:
             raise ValueError(f"it sets {stated[0]}, which modelyard does not apply")
+        if isinstance(kinds := config.get("modality_config"), dict) and "message" in kinds:
+            raise ValueError("its modality_config puts each text into a chat template, which modelyard does not do")
         return config
 
     @field_validator("prompts")

@@ -19,6 +19,14 @@ CONFIG_NAME = "config.json"
 _FORMATS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 _FLOATS = ("float32", "float16", "bfloat16")
 
+Prefix = str | tuple[str, ...]
+
+
+def without_prefix(name: str, prefix: Prefix) -> str:
+    """Of several, the first that fits is taken off."""
+    options = (prefix,) if isinstance(prefix, str) else prefix
+    return name.removeprefix(next(filter(name.startswith, options), ""))
+
 
 def weight_files(repository: Repository, prefix: str = "") -> list[str]:
     """The one set of weights to use: a single file, or an index and its shards."""
@@ -48,11 +56,11 @@ class Weights(Mapping[str, Array]):
     An adapter that lies in the folder is merged into them.
     """
 
-    def __init__(self, folder: Path, names: list[str], prefix: str = "") -> None:
+    def __init__(self, folder: Path, names: list[str], prefix: Prefix = "") -> None:
         self._folder = folder
         files = [folder / name for name in names if not name.endswith(".json")]
         self._readers = {
-            key.removeprefix(prefix): read for key, read in with_adapter(self._open(files), folder).items()
+            without_prefix(key, prefix): read for key, read in with_adapter(self._open(files), folder).items()
         }
         self.unread = set(self._readers)
 

@@ -13,7 +13,7 @@ from modelyard.generation.scheduler import Scheduler
 from modelyard.kernels import support
 from modelyard.runtime import block_pool
 from modelyard.runtime.block_pool import BlockPool
-from tests.checkpoints import CORPUS, save_causal
+from tests.checkpoints import CORPUS, HYBRIDS, save_causal
 from tests.encoder_checkpoints import FEATURES, TEXT2TEXT, V1_1, random_rows, save_t5
 from tests.encoder_checkpoints import load as load_task
 from tests.generation.helpers import load, random_tokens
@@ -50,9 +50,9 @@ def set_back(monkeypatch):
 
 
 def bytes_held(decoder):
-    if hasattr(decoder, "pool"):
-        return decoder.pool.used * decoder.pool.block_bytes
-    buffers = filter(None, [decoder._cache, getattr(decoder, "_cross", None)])
+    if hasattr(decoder, "lanes"):
+        return decoder.used
+    buffers = filter(None, [decoder._cache, getattr(decoder, "_cross", None), *getattr(decoder, "_states", ())])
     return sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in buffers)
 
 
@@ -80,12 +80,13 @@ def take_steps(engine, count):
     engine.wait(lambda: next(countdown, None) is None or not (engine.active or engine._scheduler.waiting))
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("with_source", [False, True])
+@pytest.mark.parametrize(("seed", "model_type"), enumerate([*["llama", "t5"] * 2, "gemma3_text", *HYBRIDS]))
 def test_any_traffic_in_a_small_cache_gets_its_lone_answers(
-    tiny_llama, tiny_t5, with_source, kernels, seed, set_back, monkeypatch
+    tmp_path, tiny_t5, model_type, kernels, seed, set_back, monkeypatch
 ):
-    task, folder = (TEXT2TEXT, tiny_t5) if with_source else ("text-generation", tiny_llama)
+    if not (with_source := model_type == "t5"):
+        save_causal(tmp_path, model_type)
+    task, folder = (TEXT2TEXT, tiny_t5) if with_source else ("text-generation", tmp_path)
     alone = load_task(task, folder, kernels=kernels).model
     largest = Claim(None, [0] * 55 if with_source else None, 3, [0], 145, 1)
     megabytes = alone.engine._decoder.needed([largest]) / 1e6
@@ -115,7 +116,7 @@ def test_any_traffic_in_a_small_cache_gets_its_lone_answers(
         decoder, prefixes = model.engine._decoder, model.engine._prefixes
         while decoder._drop_idle_source() or (prefixes and prefixes.evict()):
             pass
-        assert not any(decoder.pool.holders)
+        assert not any(any(lane.pool.holders) for lane in decoder.lanes)
 
 
 def test_only_a_request_that_could_never_fit_is_refused(tiny_llama, kernels):
@@ -166,7 +167,7 @@ def test_no_source_is_padded_to_anothers_length(tiny_t5, monkeypatch):
         model, *(submit(model, [0], source, max_new_tokens=3, num_beams=2) for source in random_rows(*[9] * 15, 2000))
     )
     assert sum(places) == 15 * 9 + 2000
-    assert max(sizes) == (15 + 125 + 16 * 2) * model.engine._decoder.pool.block_bytes
+    assert max(sizes) == (15 + 125 + 16 * 2) * model.engine._decoder.lanes[0].pool.block_bytes
 
 
 @native
@@ -181,6 +182,15 @@ def test_beams_and_like_prompts_share_their_blocks(tiny_llama, monkeypatch):
     assert model.engine.active == 8  # apart, there would be room for two
     finish(model, *requests)
     assert max(sizes) == round(BLOCK_MB * 1e6) * (10 + 8)
+
+
+@native
+def test_a_windowed_layer_holds_no_more_at_ten_times_its_window_than_at_twice(tmp_path, monkeypatch):
+    save_causal(tmp_path, "mistral", sliding_window=64, max_position_embeddings=1024)
+    model = load(tmp_path, prefix_cache_mb=0).model
+    sizes = watch(monkeypatch, model)
+    finish(model, submit(model, [9], max_new_tokens=640, prompt_lookup_num_tokens=0, eos_token_id=[]))
+    assert max(sizes[:128]) == max(sizes) == round(BLOCK_MB * 1e6) * 6
 
 
 def test_drafts_give_way_to_the_budget(tiny_llama, kernels):

@@ -9,7 +9,7 @@ from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.models.backends.onnx.graph_decoder import GraphDecoder
 from modelyard.models.backends.onnx.paged_decoder import PagedDecoder
 from modelyard.runtime.buffers import Buffer
-from tests.checkpoints import CAUSAL, CORPUS, save_causal
+from tests.checkpoints import CAUSAL, CORPUS, HYBRIDS, save_causal
 from tests.encoder_checkpoints import save_t5
 from tests.generation.helpers import load
 
@@ -45,7 +45,7 @@ def assert_same(results, expected):
     np.testing.assert_allclose(*scores, atol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", CAUSAL)
+@pytest.mark.parametrize("model_type", [name for name in CAUSAL if name not in HYBRIDS])
 def test_a_conversation_is_the_same_with_and_without_reuse(tmp_path, model_type, fed, kernels):
     save_causal(tmp_path, model_type)
     expected, without = converse(load(tmp_path, prefix_cache_mb=0, kernels=kernels)), sum(fed)

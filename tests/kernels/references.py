@@ -36,3 +36,32 @@ def attention(q, k, v, cosines, sines, bias, *, causal, scale, soft_cap, window)
     scores[:, (causal & (distances > 0)) | (np.abs(distances) >= (window or np.inf))] = -np.inf
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hqk,khs->qhs", weights / weights.sum(-1, keepdims=True), v).reshape(len(q), -1)
+
+
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def experts(x, gates, ups, downs, scores, chosen, normalised):
+    gate, up = (np.einsum("rw,eiw->rei", x, each.astype(float)) for each in (gates, ups))
+    shares = np.exp(scores.astype(float))
+    kept = shares * (scores >= np.sort(scores)[:, -chosen, None])
+    kept /= (kept if normalised else shares).sum(1, keepdims=True)
+    return np.einsum("re,rei,ewi->rw", kept, gate * sigmoid(gate) * up, downs.astype(float))
+
+
+def convolution(x, taps):
+    padded = np.pad(x.astype(float), [(len(taps) - 1, 0), (0, 0)])
+    return sum(padded[place : place + len(x)] * tap for place, tap in enumerate(taps))
+
+
+def delta_rule(qkv, decays, strengths, rates, biases, heads):
+    keys, state, results = heads.key_count * heads.key_size, np.zeros((heads[2], heads[1], heads[3])), []
+    for row, decay, strength in zip(qkv.astype(float), decays, strengths, strict=True):
+        q, k = row[: 2 * keys].reshape(2, heads.key_count, -1).repeat(heads.value_count // heads.key_count, axis=1)
+        q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
+        state *= np.exp(-rates * np.logaddexp(0, decay + biases))[:, None, None]
+        error = row[2 * keys :].reshape(heads.value_count, -1) - np.einsum("hk,hkv->hv", k, state)
+        state += np.einsum("hk,hv,h->hkv", k, error, sigmoid(strength))
+        results.append(np.einsum("hk,hkv->hv", q, state).ravel() / heads.key_size**0.5)
+    return np.array(results)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from modelyard.errors import ModelError
+from modelyard.graphs import DeltaHeads
 from modelyard.graphs.native.blocks import layer_bytes, write_layers
 from modelyard.graphs.native.operators import LINEAR, NORM, Kind
 from modelyard.graphs.native.packing import Format, pack
@@ -129,6 +130,87 @@ def test_norm(run, shifted):
         np.testing.assert_allclose(found, references.norm(x, gain, shift, 0.01), atol=1e-5)
 
 
+def test_a_norm_of_each_head(run):
+    random = np.random.default_rng(0)
+    for size in SIZES:
+        x, gain = floats(random, 5, 3, size), floats(random, size)
+        found = run("Norm", [x.reshape(5, -1), gain], epsilon=0.01)
+        np.testing.assert_allclose(found, references.norm(x, gain, None, 0.01).reshape(5, -1), atol=1e-5)
+
+
+def test_combine(run):
+    random = np.random.default_rng(0)
+    for turn, width in enumerate(SIZES):
+        start, activation, multiplies = int(random.integers(9)), turn % len(references.ACTIVATIONS), turn % 2
+        x, other = floats(random, turn * 3, start + width + turn % 3), floats(random, turn * 3, width)
+        settings = {"start": start, "features": width, "activation": activation, "alpha": 1.5, "factor": -2}
+        expected = -2 * references.ACTIVATIONS[activation](x[:, start : start + width].astype(float))
+        np.testing.assert_allclose(run("Combine", [x], **settings), expected, atol=3e-6)
+        found = run("Combine", [x, other], multiplies=multiplies, **settings)
+        np.testing.assert_allclose(found, expected * other if multiplies else expected + other, atol=1e-5)
+
+
+def experts_call(random, format, rows, width, inner, total):
+    shapes = [(inner, width), (inner, width), (width, inner)]
+    matrices = [(floats(random, total, *shape) / shape[1] ** 0.5).astype(STORED.get(format, "f")) for shape in shapes]
+    packed = [np.concatenate([pack(each, None, format) for each in stack]) for stack in matrices]
+    settings = {"format": int(format), "features": inner, "chosen": int(random.integers(total)) + 1}
+    return matrices, [floats(random, rows, width), *packed, floats(random, rows, total)], settings
+
+
+@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+def test_experts_are_right_and_each_row_has_the_same_bits_alone(run, format):
+    random = np.random.default_rng(format)
+    for turn, rows in enumerate([1, 2, 7, 40]):
+        sizes = *map(int, random.choice(SIZES[5:-1], 2)), int(random.integers(1, 7))
+        matrices, inputs, settings = experts_call(random, format, rows, *sizes)
+        found = run("Experts", inputs, normalised=turn % 2, **settings)
+        expected = references.experts(inputs[0], *matrices, inputs[-1], settings["chosen"], turn % 2)
+        assert np.linalg.norm(found - expected) < 2 * MOST_ERROR.get(format, 1e-6) * np.linalg.norm(expected)
+        last = [inputs[0][-1:], *inputs[1:-1], inputs[-1][-1:]]
+        np.testing.assert_array_equal(run("Experts", last, normalised=turn % 2, **settings), found[-1:])
+
+
+def in_steps(random, rows, floats_in_state, step):
+    """Feeds two sequences in uneven steps, with states that start full of NaN. `step` gets the rows' numbers."""
+    cache, done, found = np.full((3, 64 + 4 * floats_in_state), 255, np.uint8), np.zeros(2, int), {}
+    while (counts := np.minimum(random.integers(1, 8, 2), rows - done)).any():
+        live = np.flatnonzero(counts)
+        places = np.concatenate([n * rows + np.arange(done[n], done[n] + counts[n]) for n in live])
+        done += counts
+        table = np.array([[counts[n], done[n], 2 - 2 * n] for n in live], np.int32)
+        found.update(zip(places, step(places, table, cache), strict=True))
+    assert (cache[1] == 255).all()
+    assert (cache[:, :64] == 255).all()
+    return np.array([found[place] for place in range(2 * rows)])
+
+
+@pytest.mark.parametrize(("width", "count"), [(1, 2), (17, 3), (70, 4), (600, 9)])
+def test_a_convolution_carries_its_last_rows(run, width, count):
+    random = np.random.default_rng(width)
+    x, taps, bias = floats(random, 40, width), floats(random, count, width), floats(random, width)
+    found = in_steps(
+        random, 20, (count - 1) * width, lambda at, *state: run("Convolution", [x[at], *state, taps, bias], offset=64)
+    )
+    expected = np.concatenate([references.convolution(half, taps) for half in np.split(x, 2)]) + bias
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 7, 4, 33), (1, 32, 3, 16), (3, 70, 3, 64)])
+def test_the_delta_rule_carries_its_matrices(run, shape):
+    random, heads = np.random.default_rng(shape), DeltaHeads(*shape)
+    qkv = floats(random, 40, 2 * heads.key_count * heads.key_size + heads.width)
+    (decays, strengths), (rates, biases) = floats(random, 2, 40, shape[2]) * 3, floats(random, 2, shape[2]) ** 2
+
+    def step(at, *state):
+        return run("DeltaRule", [qkv[at], *state, decays[at], strengths[at], rates, biases], offset=64, **heads._asdict())
+
+    found = in_steps(random, 20, shape[2] * shape[1] * (shape[3] + -shape[3] % 32), step)
+    halves = zip(*(np.split(each, 2) for each in (qkv, decays, strengths)), strict=True)
+    expected = np.concatenate([references.delta_rule(*half, rates, biases, heads) for half in halves])
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 class Layer:
     """A random attention layer, with a cache that starts full of NaN and hands out its blocks in no order."""
 
@@ -235,6 +317,12 @@ def sound_calls(seed):
         [x, weights, weights, gain, gain, floats(random, 9, 70)],
         {"format": int(format), "features": 70, "activation": 1},
     )
+    yield "Combine", [x, floats(random, 9, 30)], {"start": 10, "features": 30, "activation": 1}
+    yield "Experts", *experts_call(random, format, 9, 40, 20, 3)[1:]
+    state = [np.array([[4, 4, 1], [5, 7, 0]], np.int32), np.zeros((2, 4096), np.uint8)]
+    yield "Convolution", [x, *state, floats(random, 3, 40), gain], {"offset": 64}
+    gates = [*floats(random, 2, 9, 2), *floats(random, 2, 2)]
+    yield "DeltaRule", [x, *state, *gates], {"offset": 64, **DeltaHeads(1, 10, 2, 10)._asdict()}
     for kind in Kind:
         layer = Layer(seed, kind)
         rows = [

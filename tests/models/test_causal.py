@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from modelyard.errors import InputError, ModelError
+from modelyard.errors import InputError, ModelError, ModelyardWarning
 from modelyard.graphs import Activation
 from modelyard.registry import MODELS
 from tests.checkpoints import CAUSAL, CORPUS, save_causal
@@ -23,6 +23,8 @@ from tests.generation.helpers import (
 
 PROMPTS = ["Hi", "The quick brown fox jumps over the", CORPUS[1]]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+YARN_TUNED = {**YARN, "beta_fast": 4.0, "beta_slow": 0.5, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
 WINDOW = {"use_sliding_window": True, "sliding_window": 6}
 
 VARIANTS = {
@@ -52,6 +54,19 @@ VARIANTS = {
     "qwen3-layer-types": ("qwen3", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
     "qwen3-bias": ("qwen3", {"attention_bias": True}),
     "qwen3-heads-of-20": ("qwen3", {"head_dim": 20}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
+    "llama-yarn-tuned": ("llama", {"rope_parameters": YARN_TUNED}),
+    "llama-yarn-factor": ("llama", {"rope_parameters": {**YARN, "attention_factor": 0.8}}),
+    "gemma2-no-caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma3-untied-biased": ("gemma3_text", {"tie_word_embeddings": False, "attention_bias": True}),
+    "neox-in-turn": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "neox-whole-rope": ("gpt_neox", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0}}),
+    "phi3-partial-window": ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 6}),
+    "smollm3-window": ("smollm3", WINDOW),
+    "mixtral-window-one-expert": ("mixtral", {"sliding_window": 6, "num_experts_per_tok": 1}),
+    "qwen3_moe-mixed": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "lfm2-biased-long": ("lfm2", {"conv_bias": True, "conv_L_cache": 5}),
+    "qwen3_5-odd-heads": ("qwen3_5_text", {"linear_key_head_dim": 10, "linear_value_head_dim": 40}),
 }
 
 # What transformers 4 wrote, in the place of rope_parameters and layer_types.
@@ -69,6 +84,13 @@ OLD_SPELLINGS = {
     "biases-that-qwen2-lacks": ("qwen2", {"attention_bias": True, "mlp_bias": True}),
     "biases-that-mistral-lacks": ("mistral", {"attention_bias": True, "mlp_bias": True}),
     "bias-that-qwen3-lacks": ("qwen3", {"mlp_bias": True}),
+    "yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}}),
+    "neox": ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}),
+    "gemma3": (
+        "gemma3_text",
+        {"rope_local_base_freq": 90, "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2},
+    ),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "rope_theta": 500.0}),
 }
 
 
@@ -135,8 +157,10 @@ def test_a_checkpoint_of_the_bare_stack_loads_when_tied(tmp_path, model_type):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "8 numbers each"),
+        ("mixtral", {"num_experts_per_tok": 5}, "cannot choose 5 of 4"),
+        ("qwen3_5_text", {"linear_value_head_dim": 16}, "config.json implies"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -163,7 +187,15 @@ def test_a_setting_that_the_graph_would_not_honour_is_refused(tmp_path, model_ty
     save_causal(tmp_path, model_type)
     edit_json(tmp_path / "config.json", **settings)
     with pytest.raises(ModelError, match=message):
-        load(tmp_path)
+        load(tmp_path, backend="onnx")
+
+
+def test_such_a_setting_runs_on_torch_if_no_option_needs_a_graph(tmp_path):
+    reference = save_causal(tmp_path, hidden_act="mish")
+    with pytest.warns(ModelyardWarning, match="runs on torch"):
+        assert_same_logits(load(tmp_path), reference)
+    with pytest.raises(ModelError, match="hidden_act"):
+        load(tmp_path, precision="int8")
 
 
 @pytest.mark.parametrize(
@@ -188,11 +220,15 @@ def test_a_missing_unused_or_misshapen_tensor_is_refused(tmp_path, name, shape, 
 
 NO_EFFECT = {
     "bookkeeping": "_name_or_path architectures transformers_version dtype return_dict use_cache output_hidden_states",
-    "training": "initializer_range attention_dropout attn_pdrop embd_pdrop resid_pdrop pretraining_tp",
+    "training": "initializer_range attention_dropout attn_pdrop embd_pdrop resid_pdrop pretraining_tp "
+    "hidden_dropout output_router_logits router_aux_loss_coef router_jitter_noise",
+    "not used by transformers' decoder": "is_decoder attn_logit_softcapping",
+    "read under another name": "hidden_activation norm_eps original_max_position_embeddings",
     "other heads": "id2label label2id problem_type is_encoder_decoder summary_type summary_use_proj summary_activation "
-    "summary_proj_to_labels summary_first_dropout",
+    "summary_proj_to_labels summary_first_dropout classifier_dropout",
     "the same numbers by another route": "chunk_size_feed_forward reorder_and_upcast_attn",
-    "told by the weights' shapes": "vocab_size intermediate_size n_inner",
+    "told by the weights' shapes": "vocab_size intermediate_size n_inner moe_intermediate_size conv_L_cache "
+    "linear_conv_kernel_dim block_auto_adjust_ff_dim block_ffn_dim_multiplier block_multiple_of",
     "read as generation settings": "bos_token_id eos_token_id pad_token_id",
 }
 

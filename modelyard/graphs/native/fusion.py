@@ -42,14 +42,14 @@ class _Facts:
         x, other = [*node.inputs, None][:2]
         if not (x and x.width and any(value and value.name in self._row_sources for value in node.inputs)):
             return []
-        plain, constant = {"features": x.width, "factor": 1}, other and self._constants.get(other.name)
+        plain, constant = {"features": x.width, "factor": 1}, self._constants.get(other.name) if other else None
         if node.op in ACTIVATIONS and not other:
             return [plain | _activating(node)]
         if node.op in ("Add", "Mul") and self.same_shape(x, other):
             return [plain | {"multiplies": node.op == "Mul"}]
         if node.op == "Mul" and constant is not None and constant.shape == ():
             return [plain | {"factor": constant}]
-        if node.op == "Split" and node.attributes == {"axis": -1} and hasattr(constant, "cumsum"):
+        if node.op == "Split" and node.attributes == {"axis": -1} and constant is not None:
             return [
                 plain | {"start": end - n, "features": n} for n, end in zip(constant, constant.cumsum(), strict=True)
             ]

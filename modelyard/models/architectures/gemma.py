@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from modelyard.graphs import Activation, Builder, Role, Rotary, Value
-from modelyard.models.architectures.llama import LayerTypes, Llama, LlamaSettings, Off
+from modelyard.models.architectures.llama import TEXT_PART, LayerTypes, Llama, LlamaSettings, Off
 from modelyard.models.rope import Rope
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
@@ -106,6 +106,7 @@ class Gemma2(Gemma):
 class Gemma3(Gemma):
     Settings = Gemma3Settings
     settings: Gemma3Settings
+    weights_prefix = TEXT_PART
     unused_weights = ("vision_tower.*", "multi_modal_projector.*")
 
     @functools.cached_property
@@ -116,4 +117,4 @@ class Gemma3(Gemma):
         return super().scoring(layer) | ({"rotary": self.local_rotary} if self.settings.slides(layer) else {})
 
     def qkv(self, g: Builder, x: Value) -> list[Value]:
-        return self.normed_heads(g, *super().qkv(g, x))
+        return self.normed_heads(g, super().qkv(g, x)[0])

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, PositiveInt, model_validator
 from modelyard.graphs import Activation, Builder, Heads, Role, Rotary, Value
 from modelyard.models import CausalModel, Settings, register_embedder
 from modelyard.models.rope import Rope, gather_rope
+from modelyard.models.weights import Prefix
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
 
@@ -15,6 +16,9 @@ Off = Annotated[bool, AfterValidator(lambda _: False)]
 """A switch of Llama's that a related architecture lacks, whatever its config.json says."""
 
 LayerTypes = list[Literal["full_attention", "sliding_attention"]]
+
+TEXT_PART = ("language_model.model.", "model.language_model.", "language_model.", "model.")
+"""The `weights_prefix` of a model that may be the text part of a multimodal checkpoint."""
 
 
 class LlamaSettings(Settings):
@@ -64,12 +68,12 @@ class LlamaSettings(Settings):
         return None
 
 
-@register_embedder
+@register_embedder("llama")
 @MODELS.register_module(Tasks.text_generation, module_name="llama")
 class Llama(CausalModel):
     Settings: ClassVar[type[LlamaSettings]] = LlamaSettings
     settings: LlamaSettings
-    weights_prefix = "model."
+    weights_prefix: ClassVar[Prefix] = "model."
     unused_weights: ClassVar[tuple[str, ...]] = ("*.rotary_emb.inv_freq",)
 
     @property

@@ -20,7 +20,7 @@ class MistralSettings(LlamaSettings):
         return self.sliding_window
 
 
-@register_embedder
+@register_embedder("mistral")
 @MODELS.register_module(Tasks.text_generation, module_name="mistral")
 class Mistral(Llama):
     Settings = MistralSettings

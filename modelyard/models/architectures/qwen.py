@@ -28,7 +28,7 @@ class Qwen3Settings(Qwen2Settings):
     attention_bias: bool = False
 
 
-@register_embedder
+@register_embedder("qwen2")
 @MODELS.register_module(Tasks.text_generation, module_name="qwen2")
 class Qwen2(Llama):
     Settings = Qwen2Settings
@@ -37,10 +37,10 @@ class Qwen2(Llama):
         return [g.linear(x, "q_proj", "k_proj", "v_proj", bias=True)]
 
 
-@register_embedder
+@register_embedder("qwen3")
 @MODELS.register_module(Tasks.text_generation, module_name="qwen3")
 class Qwen3(Llama):
     Settings = Qwen3Settings
 
     def qkv(self, g: Builder, x: Value) -> list[Value]:
-        return self.normed_heads(g, *super().qkv(g, x))
+        return self.normed_heads(g, super().qkv(g, x)[0])

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from modelyard.errors import ModelError
 from modelyard.graphs import Builder, DeltaHeads, Linear, Role, Value
-from modelyard.models.architectures.llama import Llama, LlamaSettings, Off
+from modelyard.models.architectures.llama import TEXT_PART, Llama, LlamaSettings, Off
 from modelyard.models.rope import PartialRope
 from modelyard.registry import MODELS
 from modelyard.tasks import Tasks
@@ -51,6 +51,7 @@ class Qwen35Settings(LlamaSettings):
 class Qwen35(Llama):
     Settings = Qwen35Settings
     settings: Qwen35Settings
+    weights_prefix = TEXT_PART
     unused_weights = ("visual.*", "mtp.*")  # the second guesses tokens further ahead
 
     def norm(self, g: Builder, x: Value, name: str, head_size: int | None = None) -> Value:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,11 +19,11 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
-from modelyard.models import lora
+from modelyard.models import lora, rope
 from modelyard.models.adapted import Adapted
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
-from modelyard.models.weights import Weights, weight_files
+from modelyard.models.weights import Prefix, Weights, weight_files
 from modelyard.registry import MODELS, known_keys
 from modelyard.runtime import graph_cache
 from modelyard.runtime.devices import CPU_PROVIDER, Device, choose_device, parse_device, wants_cuda
@@ -64,8 +64,8 @@ class GraphModel(Checkpoint):
     Settings: ClassVar[type[Settings]] = Settings
     settings: Any
 
-    weights_prefix: ClassVar[str] = ""
-    """What some checkpoints put before every tensor's name, such as `model.`."""
+    weights_prefix: ClassVar[Prefix] = ""
+    """What some checkpoints put before every tensor's name, such as `model.`, or a tuple of such."""
 
     unused_weights: ClassVar[tuple[str, ...]] = ()
     """Patterns of tensors that are rightly left out. Any other that no graph reads means an unsupported setting."""
@@ -239,7 +239,11 @@ class GraphModel(Checkpoint):
         names = [*self.weight_files(self.repository), *lora.adapter_files(self.repository.files)]
         stats = [(self._folder / name).stat() for name in names]
         weights = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        return f"{self.settings!r} {weights} {_code_digest(type(self))}"
+        return f"{self.settings!r} {weights} {_code_digest(self._authors())}"
+
+    def _authors(self) -> Sequence[type]:
+        """The classes whose code writes the graphs."""
+        return type(self).__mro__[:-1]
 
 
 def _on_hub(repository: Repository) -> dict[str, Any]:
@@ -251,10 +255,10 @@ def _on_hub(repository: Repository) -> dict[str, Any]:
     return found if adapter is None else {**found, "adapter": adapter}
 
 
-def _code_digest(cls: type) -> str:
-    files = [*sorted(Path(graphs.__file__).parent.rglob("*.py")), Path(lora.__file__)]
+def _code_digest(classes: Iterable[type]) -> str:
+    files = [*sorted(Path(graphs.__file__).parent.rglob("*.py")), Path(lora.__file__), Path(rope.__file__)]
     digest = hashlib.sha256()
-    for base in cls.__mro__[:-1]:
+    for base in classes:
         path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
         if path.is_file():
             files.append(path)

@@ -1,4 +1,4 @@
-"""Runs a portable decoder graph in which some layers keep a state, and keeps those states beside the attention cache."""
+"""Runs a portable decoder graph in which some layers keep a state, which it holds beside the attention cache."""
 
 import math
 from collections import defaultdict

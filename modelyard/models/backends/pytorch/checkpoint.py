@@ -51,7 +51,7 @@ class TransformersModel(Checkpoint):
         if loading.backend is None:
             warn(
                 f"{self.repository.source} runs on torch, which is the slower path, and not on an ONNX graph. "
-                "Pass backend='torch' to choose that without this notice."
+                "Pass backend='torch' to choose that without this notice, or backend='onnx' to see why."
             )
 
     @property
