@@ -105,6 +105,12 @@ LOAD_KEYS = frozenset({*LoadOptions.model_fields, "revision", "local_files_only"
 MACHINE_KEYS = (LOAD_KEYS - {"precision", "backend"}) | {"source", "device"}
 
 
+def model_name(section: Mapping[str, Any]) -> str | None:
+    """What to call the model in a pipeline's config. A fine-tune goes by its adapter's name, not its base's."""
+    adapter = section.get("adapter")
+    return (adapter["source"] if isinstance(adapter, Mapping) else adapter) or section.get("source")
+
+
 def anchored_model(section: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The section, with its relative paths starting at `folder`."""
     anchored = dict(section)

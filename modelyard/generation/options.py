@@ -41,7 +41,7 @@ _UNSUPPORTED: dict[str, Any] = {
 _NOT_FROM_CHECKPOINTS = (
     "seed",
     "stop",
-    "pad_token_id",  # this one is, and no sequence is padded here
+    "pad_token_id",  # accepted from callers, and unused: no sequence is padded
     "frequency_penalty",
     "presence_penalty",
     "logit_bias",

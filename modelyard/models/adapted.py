@@ -94,9 +94,13 @@ class Adapted(Repository):
                     link.unlink()
 
 
+def adapter_of(repository: Repository) -> Repository | None:
+    return repository.adapter if isinstance(repository, Adapted) else None
+
+
 def open_base(adapter: Repository, *, local_files_only: bool) -> Repository:
     """The model that an adapter was trained on: the one beside it, else the one that its config names."""
-    if CONFIG_NAME in adapter.files and any(map(_WEIGHTS.fullmatch, adapter.files)):
+    if _has_base(adapter):
         return adapter
     config = _config_of(adapter)
     advice = f"Give its base as the model, with adapter={adapter.source!r}"
@@ -134,10 +138,16 @@ def merged_copy(folder: Path) -> Iterator[Path]:
         yield copy
 
 
+def _has_base(adapter: Repository) -> bool:
+    return CONFIG_NAME in adapter.files and any(map(_WEIGHTS.fullmatch, adapter.files))
+
+
 def _config_of(adapter: Repository) -> LoraConfig:
     if len(adapter_files(adapter.files)) < 2:
+        is_left_over = ADAPTER_CONFIG in adapter.files and _has_base(adapter)
         raise adapter.listing_error or ModelError(
             f"{adapter.source} is not a whole adapter: it needs {ADAPTER_CONFIG}, with {' or '.join(ADAPTER_WEIGHTS)}."
+            + " To run the weights beside it as they are, pass adapter=False." * is_left_over
         )
     adapter.fetch([ADAPTER_CONFIG])
     return LoraConfig.read(adapter.folder)

@@ -7,7 +7,7 @@ from modelyard.config.folder import FILE_NAME
 from modelyard.errors import ConfigError, ModelError, blaming, warn
 from modelyard.hub.onnx_files import read_outline
 from modelyard.hub.sources import gguf_refusal
-from modelyard.models.adapted import Adapted
+from modelyard.models.adapted import adapter_of
 from modelyard.models.source import CONFIG_NAME, Source, find_graph, folder_world_size
 from modelyard.models.weights import open_tensors
 from modelyard.registry import MODELS, PIPELINES
@@ -92,11 +92,10 @@ def choose_task(source: Source, base: type = object, *, opens_graph: bool = True
 
 def check_source(source: Source, cls: Any) -> None:
     """Refuse what the class cannot load, before the weights are downloaded."""
-    repository, reads_weights = source.repository, cls.backend_kind not in (None, "file")
-    if reads_weights:
+    if cls.backend_kind not in (None, "file"):
         check_format(source)
-    elif isinstance(repository, Adapted) and repository.adapter and (source.asked.adapter or cls.backend_kind):
-        raise ConfigError(f"{cls.__name__} cannot merge the adapter {repository.adapter.source}. Pass adapter=False.")
+    elif (adapter := adapter_of(source.repository)) and (source.asked.adapter or cls.backend_kind):
+        raise ConfigError(f"{cls.__name__} cannot merge the adapter {adapter.source}. Pass adapter=False.")
     check_head(source, cls)
 
 
@@ -112,10 +111,11 @@ def check_format(source: Source) -> None:
     else:
         method = next((method for file, method in _QUANTISERS.items() if file in files), "")
     if method:
+        adapter = adapter_of(source.repository)  # QLoRA trains on such a base, and the adapter's config names it
         raise ModelError(
             f"{name} is already quantised, with {method.upper() if method in ('awq', 'gptq') else method}, and "
             "modelyard applies no quantization_config. Load the model that it was made from, which its card names as "
-            "base_model, with precision='int8' or 'int4'."
+            f"base_model, with {f'adapter={adapter.source!r} and ' if adapter else ''}precision='int8' or 'int4'."
         )
 
 

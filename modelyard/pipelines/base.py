@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Generator, Ite
 from typing import Any, ClassVar, NamedTuple, Self
 
 from modelyard.config import Options, preprocessor_steps
+from modelyard.config.loading import model_name
 from modelyard.errors import ConfigError, InputError, PipelineError
 from modelyard.hub import LocalFolder, Repository
 from modelyard.models import Model
@@ -217,7 +218,7 @@ class Pipeline:
         return _from_builder("rebuild"), (self.config, sorted({type(part).__module__ for part in parts}))
 
     def __repr__(self) -> str:
-        source = self._made_from.config.get("model", {}).get("source")
+        source = model_name(self._made_from.config.get("model", {}))
         return f"{type(self).__name__}(task={self.task!r}, model={source!r}, device={self.device!r})"
 
     # The machinery

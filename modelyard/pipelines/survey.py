@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from modelyard.config import LOAD_KEYS, FolderConfig, LoadOptions
 from modelyard.errors import ConfigError, require, suggest
-from modelyard.models.adapted import Adapted
+from modelyard.models.adapted import adapter_of
 from modelyard.models.backends.onnx.graph_model import GraphModel, choose_kernels
 from modelyard.models.choice import check_source, choose_model, choose_task
 from modelyard.models.footprint import graph_footprint, read_tensors, torch_footprint
@@ -58,7 +58,7 @@ def survey(name: str, task: str | None = None, **keys: Any) -> Survey:
         for step in steps_of(build_preprocessor(steps, task, repository)):
             files |= repository.files.intersection(step.files(repository) if hasattr(step, "files") else ())
 
-    adapter = repository.adapter.source if isinstance(repository, Adapted) and repository.adapter else None
+    adapter = merged.source if (merged := adapter_of(repository)) else None
     missing = {each for each in files if not repository.has_fetched(each)}
     sizes = _size(source, files), _size(source, missing)
     return Survey(repository.source, adapter, source.model_type(task), task, backend, parameters, *sizes, memory)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 
 from modelyard.config import field_names
+from modelyard.config.loading import model_name
 from modelyard.errors import ConfigError, suggest
 from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from modelyard.models import Generator as GeneratingModel
@@ -32,7 +33,7 @@ class Served:
     def __init__(self, pipe: Pipeline, metrics: Metrics) -> None:
         config = pipe.config
         self.pipe, self.task = pipe, task_named(pipe.task)
-        self.name = str(config.get("name") or config.get("model", {}).get("source") or pipe.task or type(pipe).__name__)
+        self.name = str(config.get("name") or model_name(config.get("model", {})) or pipe.task or type(pipe).__name__)
         self.created = int(time.time())
         self.defaults: Mapping[str, Any] = config["pipeline"]
         self.calls: set[object] = set()  # one for each thread that is at work

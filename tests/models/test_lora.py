@@ -15,7 +15,10 @@ from modelyard.runtime import graph_cache
 from modelyard.verification import verify
 from tests.adapters import save_adapter
 from tests.checkpoints import VOCABULARY_SIZE, save_causal, tiny_tokenizer
-from tests.encoder_checkpoints import save_bert, save_t5
+from tests.encoder_checkpoints import dense, save_bert, save_sentence_files, save_t5
+from tests.generation.helpers import edit_json
+from tests.headed_checkpoints import ANSWER, CLASSIFY, FILL, HEADS, TAG, reference_output, save_headed
+from tests.isolation import run_python
 from tests.single_file.whispers import save_whisper, sound
 
 TEXT = "Once upon a time there was"
@@ -43,8 +46,7 @@ def assert_same_logits(pipe, model):
 
 
 def edit_config(folder, **changes):
-    path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    edit_json(folder / "adapter_config.json", **changes)
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +162,48 @@ def test_a_classifier_gets_its_task_and_its_labels_from_the_adapter(saved_by, ba
     np.testing.assert_allclose(result["scores"], sorted(expected, reverse=True), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("encoder", "task", "task_type"),
+    [
+        ("distilbert", CLASSIFY, "SEQ_CLS"),
+        ("roberta", CLASSIFY, "SEQ_CLS"),
+        ("modernbert", CLASSIFY, "SEQ_CLS"),
+        ("deberta-v3", TAG, "TOKEN_CLS"),
+        ("bert", ANSWER, "QUESTION_ANS"),
+    ],
+)
+def test_a_masked_language_model_gets_the_adapters_head(encoder, task, task_type, tmp_path):
+    save_headed(tmp_path / "base", FILL, encoder)
+    settings = {"task_type": task_type, "target_modules": "all-linear", "exclude_modules": ["classifier", "qa_outputs"]}
+    model = save_adapter(tmp_path / "lora", tmp_path / "base", f"AutoModel{HEADS[task]}", **settings).merge_and_unload()
+    ids = [2, 9, 17, 30, 11, 3]
+    with load(tmp_path / "lora") as pipe:
+        assert (pipe.task, pipe.model.backend_kind) == (task, "graphs")
+        np.testing.assert_allclose(pipe.model([ids])[0], reference_output(model, {"input_ids": ids}), atol=1e-4)
+
+
+def test_a_classifier_on_an_embedder_takes_its_label_names_from_a_config_beside_it(tmp_path):
+    save_bert(tmp_path / "base")
+    save_sentence_files(tmp_path / "base")
+    settings = {"task_type": "SEQ_CLS", "target_modules": ["query"]}
+    save_adapter(tmp_path / "lora", tmp_path / "base", "AutoModelForSequenceClassification", **settings)
+    (tmp_path / "lora" / "config.json").write_text(json.dumps({"id2label": {"0": "ham", "1": "spam"}}))
+    assert sorted(load(tmp_path / "lora")(TEXT)["labels"]) == ["ham", "spam"]
+
+
+def test_an_embedder_keeps_its_bases_pooling_and_dense_layers(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    save_bert(tmp_path / "base")
+    save_sentence_files(tmp_path / "base", dense(), pooling={"pooling_mode_cls_token": True})
+    settings = {"task_type": "FEATURE_EXTRACTION", "target_modules": ["query", "value"]}
+    merged = save_adapter(tmp_path / "lora", tmp_path / "base", "AutoModel", **settings).merge_and_unload()
+    merged.save_pretrained(shutil.copytree(tmp_path / "base", tmp_path / "merged"))
+    expected = SentenceTransformer(str(tmp_path / "merged"), device="cpu").encode(TEXT)
+    np.testing.assert_allclose(load(tmp_path / "lora")(TEXT)["text_embedding"], expected, atol=1e-5)
+    assert not np.allclose(load(tmp_path / "base")(TEXT)["text_embedding"], expected, atol=1e-3)
+
+
 def test_whisper_gives_the_merged_models_tokens(tmp_path):
     from transformers import GenerationMixin, WhisperFeatureExtractor
 
@@ -203,6 +247,43 @@ def test_each_way_to_name_an_adapter(trained, adapter, tiny_llama, tmp_path, mon
     assert ours(load(tiny_llama, adapter=adapter, draft_model={"precision": "int8"})) == trained[1]
     with pytest.raises(HubError, match=r"adapter for /gone\. Give its base as the model, with adapter="):
         load(adapter)
+
+
+def test_merging_needs_no_torch(trained):
+    code = """
+        import sys
+        sys.modules.update(torch=None, transformers=None, peft=None)
+        from modelyard import build_pipeline
+        pipe = build_pipeline(model=sys.argv[1], device="cpu", kernels="portable")
+        print(pipe(sys.argv[2], max_new_tokens=12, min_new_tokens=12)["token_ids"])
+    """
+    assert json.loads(run_python(code, trained[0], TEXT)) == trained[1]
+
+
+def test_a_fine_tune_does_not_go_by_its_bases_name(adapter, tiny_llama):
+    from modelyard.server import create_app
+
+    with load(tiny_llama) as base, load(adapter) as tuned:
+        assert list(create_app([base, tuned]).state.service.served) == [str(tiny_llama), str(adapter)]
+        assert str(adapter) in repr(tuned)
+    assert str(adapter) in [entry.source for entry in graph_cache.entries()]
+
+
+def test_a_quantised_base_is_replaced_as_the_message_says(trained, adapter, tiny_llama, tmp_path):
+    config = shutil.copytree(tiny_llama, tmp_path / "bnb-4bit") / "config.json"
+    edit_json(config, quantization_config={"quant_method": "bitsandbytes"})
+    edit_config(adapter, base_model_name_or_path=str(config.parent))
+    with pytest.raises(ModelError, match=f"bitsandbytes.* with adapter='{adapter}' and precision"):
+        load(adapter)
+    assert ours(load(tiny_llama, adapter=adapter)) == trained[1]
+
+
+def test_a_config_left_beside_merged_weights_says_how_to_go_on(adapter, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "merged")
+    shutil.copy(adapter / "adapter_config.json", folder)
+    with pytest.raises(ModelError, match="pass adapter=False"):
+        load(folder)
+    assert ours(load(folder, adapter=False)) == ours(load(tiny_llama))
 
 
 def test_an_adapter_in_pytorchs_format(trained, adapter):

@@ -20,7 +20,7 @@ from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
 from modelyard.models import lora
-from modelyard.models.adapted import Adapted
+from modelyard.models.adapted import Adapted, adapter_of
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Weights, weight_files
@@ -198,7 +198,7 @@ class GraphModel(Checkpoint):
 
     def _open_cached(self) -> dict[str, Session]:
         key = graph_cache.GraphKey(
-            source=self.repository.source,
+            source=(adapter_of(self.repository) or self.repository).source,
             folder=str(self._folder.resolve()),
             graph=f"{type(self).__name__}: {', '.join(self.graph_names)} ({self.kernels})",
             precision=self.precision,
