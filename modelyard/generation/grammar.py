@@ -19,6 +19,11 @@ class _Cursor:
     read: list[int] = field(default_factory=list)
     allowed: NDArray[np.bool_] | None = None
 
+    @property
+    def has_choice(self) -> bool:
+        """Whether more than one byte can come next."""
+        return not (self.matcher.is_stopped() or self.matcher.compute_ff_bytes())
+
 
 @dataclass(eq=False)
 class GrammarRule:
@@ -32,33 +37,47 @@ class GrammarRule:
     _cursors: list[_Cursor] = field(default_factory=list)
 
     def __call__(self, tokens: Sequence[int], scores: Logits) -> None:
-        if (allowed := self._allowed(tokens)) is not None:
-            np.putmask(scores, ~allowed[: len(scores)], -np.inf)
+        if len(tokens) >= self.start:
+            np.copyto(scores, -np.inf, where=~self._allowed(self._moved_to(tokens))[: len(scores)])
 
     def forces(self, tokens: Sequence[int]) -> bool:
         """Whether only one token can follow."""
-        return (allowed := self._allowed(tokens)) is not None and np.count_nonzero(allowed) == 1
+        if len(tokens) < self.start or (cursor := self._moved_to(tokens)).has_choice:
+            return False
+        return bool(np.count_nonzero(self._allowed(cursor)) == 1)
 
-    def _allowed(self, tokens: Sequence[int]) -> NDArray[np.bool_] | None:
+    def surely_allows(self, tokens: Sequence[int], token: int) -> bool:
+        """A quick look at one token, where a mask may have to walk the whole vocabulary."""
+        if len(tokens) < self.start or token in self.ends:
+            return False
+        cursor = self._moved_to(tokens)
+        return cursor.has_choice and cursor.matcher.validate_tokens([token]) == 1
+
+    def _moved_to(self, tokens: Sequence[int]) -> _Cursor:
         written = list(tokens[self.start :])
-        if len(tokens) < self.start:
-            return None
         cursor, shared = self._nearest(written)
-        if cursor.allowed is None or cursor.read != written:
+        if cursor.read != written:
             if shared < len(cursor.read) and not cursor.matcher.rollback(len(cursor.read) - shared):
                 cursor.matcher, shared = self.matcher.deep_copy(), 0  # some grammars cannot go back
             cursor.matcher.consume_tokens(written[shared:])
-            allowed = np.frombuffer(cursor.matcher.compute_logit_bias(), np.uint8) != 0
+            cursor.read, cursor.allowed = written, None
+        return cursor
+
+    def _allowed(self, cursor: _Cursor) -> NDArray[np.bool_]:
+        if cursor.allowed is None:
+            bits = np.frombuffer(cursor.matcher.compute_bitmask(), np.uint8)
             if cursor.matcher.is_error():
                 raise InputError(f"The grammar is too complex to follow here: {cursor.matcher.get_error()[:300]}")
+            cursor.allowed = allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
             may_end, allowed[self.stand_in] = allowed[self.stand_in], False
             allowed[[end for end in self.ends if end < len(allowed)]] = may_end
-            cursor.read, cursor.allowed = written, allowed
         return cursor.allowed
 
     def _nearest(self, written: list[int]) -> tuple[_Cursor, int]:
         """And how many tokens it shares. A cursor that has served a sibling in this step stays with that one."""
-        free = [each for each in self._cursors if self.width == 1 or len(each.read) != len(written)]
+        free = [
+            each for each in self._cursors if self.width == 1 or len(each.read) != len(written) or each.read == written
+        ]
         if not free:
             self._cursors.append(_Cursor(self.matcher.deep_copy()))
             return self._cursors[-1], 0

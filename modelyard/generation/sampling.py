@@ -18,6 +18,7 @@ class Sampling(Search):
         self.width = options.num_return_sequences
         self._random = np.random.default_rng(options.seed) if options.samples else None
         self._scored = "num_return_sequences" in options.model_fields_set  # scores cost a softmax for each token
+        self._greedy = not (options.samples or self._scored)
         self._totals = [0.0]
         self._chances: deque[float] = deque()  # drawn ahead for guesses, and then used by the real choices
 
@@ -36,7 +37,7 @@ class Sampling(Search):
         copies = self.width if first_step else 1
         live, totals, parents = [], [], []
         for parent, (before, scores) in enumerate(zip(self.live, logits, strict=True)):
-            self._apply_rules(before, scores)
+            self._apply_rules(before, scores, best_only=self._greedy)
             best = int(scores.argmax())
             check_best(scores[best])
             for _ in range(copies):
@@ -55,7 +56,7 @@ class Sampling(Search):
         return parents
 
     def guess(self, tokens: Sequence[int], scores: Logits) -> int | None:
-        self._apply_rules(tokens, scores)
+        self._apply_rules(tokens, scores, best_only=self._greedy)
         best = int(scores.argmax())
         return self._choose(scores, best, len(tokens) - len(self.live[0])) if np.isfinite(scores[best]) else None
 

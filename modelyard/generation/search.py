@@ -45,9 +45,7 @@ class Search(ABC):
         self._logprobs: list[tuple[Logits, dict[int, float]]] = []  # of this step, for each live sequence
 
     def constrain(self, grammar: GrammarRule) -> None:
-        """It comes first, so that the rules after it see only what is allowed."""
         self.grammar, grammar.width = grammar, self.width
-        self.rules.insert(0, grammar)
 
     @property
     def is_forced(self) -> bool:
@@ -80,9 +78,14 @@ class Search(ABC):
         row, top = self._logprobs[parent]
         return Tokens([*before, token], (*scored_of(before), Scored(token, float(row[token]), top)))
 
-    def _apply_rules(self, tokens: Sequence[int], scores: Logits) -> None:
+    def _apply_rules(self, tokens: Sequence[int], scores: Logits, *, best_only: bool = False) -> None:
+        """A grammar comes first, so that the rules see only what it allows. With `best_only`, it may not be needed."""
+        if self.grammar and not best_only:
+            self.grammar(tokens, scores)
         for rule in self.rules:
             rule(tokens, scores)
+        if self.grammar and best_only and not self.grammar.surely_allows(tokens, int(scores.argmax())):
+            self.grammar(tokens, scores)
 
     def _ending(self, tokens: list[int], score: float) -> Hypothesis | None:
         """The finished hypothesis, if the last token ends the sequence."""

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, InputError, PipelineError
+from modelyard.generation.grammar import GrammarRule
 from modelyard.generation.sampling import Sampling
 from modelyard.preprocessors.text import grammars
 from tests.checkpoints import save_causal
@@ -147,6 +148,18 @@ def test_forced_tokens_take_no_step_and_change_no_text(folder, monkeypatch, load
     assert (short["token_ids"], short["finish_reason"], short["parsed"]) == (result["token_ids"][:4], "length", None)
     monkeypatch.setattr(Sampling, "is_forced", False)
     assert pipe("Once") == result
+
+
+def test_a_greedy_search_gets_the_same_text_without_most_masks(pipe, monkeypatch):
+    @settings(max_examples=30, deadline=None, derandomize=True, database=None)
+    @given(st.recursive(leaves, containers, max_leaves=5))
+    def check(schema):
+        quick = pipe("Once", schema=schema, repetition_penalty=1.3)
+        with monkeypatch.context() as patch:
+            patch.setattr(GrammarRule, "surely_allows", lambda *_: False)
+            assert pipe("Once", schema=schema, repetition_penalty=1.3) == quick
+
+    check()
 
 
 def test_neighbours_with_other_grammars_change_nothing(pipe):
