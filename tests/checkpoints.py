@@ -25,7 +25,12 @@ _LLAMA = {
 }
 _GEMMA = {**_LLAMA, "head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 20}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5}
-_DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_num_value_heads": 4, "linear_value_head_dim": 24}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 24,
+}
 CAUSAL = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "llama": _LLAMA,

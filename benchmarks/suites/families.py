@@ -22,19 +22,41 @@ ENGINES = [OURS, g.REFERENCE, OURS.control(), HALF]
 PROMPT = Workload("Long prompt", 1, 512, 1)
 
 GEMMA = {
-    **{"model_type": "gemma3_text", "vocab_size": 262_144, "sliding_window": 512, "max_position_embeddings": 32_768},
-    **{"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26},
-    **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+    "model_type": "gemma3_text",
+    "vocab_size": 262_144,
+    "sliding_window": 512,
+    "max_position_embeddings": 32_768,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
 }
 EXPERTS = {  # Granite 3.1 1B-A400M, the smallest published model with experts of this kind
-    **{"model_type": "mixtral", "vocab_size": 49_155, "tie_word_embeddings": True, "max_position_embeddings": 4096},
-    **{"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24},
-    **{"num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8},
+    "model_type": "mixtral",
+    "vocab_size": 49_155,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 4096,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
 }
 QWEN = {
-    **{"model_type": "qwen3_5_text", "vocab_size": 248_320, "tie_word_embeddings": True},
-    **{"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24},
-    **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_value_heads": 16},
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "tie_word_embeddings": True,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_value_heads": 16,
 }
 
 

@@ -16,9 +16,16 @@ from benchmarks.workloads import Corpus, Workload
 ROUNDS = 5
 MAKER = Engine("maker", "transformers:RandomModel")
 TINY_LLAMA = {
-    **{"model_type": "llama", "vocab_size": 49_152, "tie_word_embeddings": True, "max_position_embeddings": 8192},
-    **{"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22},
-    **{"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 64},
+    "model_type": "llama",
+    "vocab_size": 49_152,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 8192,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
 }
 EXACT, ROUNDED = ([peer for peer in g.PEERS if (g.bits(peer) >= 16) == exact] for exact in (True, False))
 # All at once they would not fit in 24 GB, so they race in two heats, each with a control.

@@ -166,7 +166,8 @@ def _builds_graphs(cls: Any) -> bool:
 
 def _only_torch_can(source: Source, named: Any, on_torch: Any) -> bool:
     """Whether its config has a setting that the graph lacks, and the torch backend could run it as it was asked to."""
-    if not (on_torch and _builds_graphs(named)) or source.folder_config.export or source.folder_config.model.get("type"):
+    folder = source.folder_config
+    if not (on_torch and _builds_graphs(named)) or folder.export or folder.model.get("type"):
         return False
     try:
         named.settings_of(named.read_config(source.repository), source.repository.folder)

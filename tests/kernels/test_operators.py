@@ -203,7 +203,9 @@ def test_the_delta_rule_carries_its_matrices(run, shape):
     (decays, strengths), (rates, biases) = floats(random, 2, 40, shape[2]) * 3, floats(random, 2, shape[2]) ** 2
 
     def step(at, *state):
-        return run("DeltaRule", [qkv[at], *state, decays[at], strengths[at], rates, biases], offset=64, **heads._asdict())
+        return run(
+            "DeltaRule", [qkv[at], *state, decays[at], strengths[at], rates, biases], offset=64, **heads._asdict()
+        )
 
     found = in_steps(random, 20, shape[2] * shape[1] * (shape[3] + -shape[3] % 32), step)
     halves = zip(*(np.split(each, 2) for each in (qkv, decays, strengths)), strict=True)

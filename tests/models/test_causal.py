@@ -88,7 +88,11 @@ OLD_SPELLINGS = {
     "neox": ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}),
     "gemma3": (
         "gemma3_text",
-        {"rope_local_base_freq": 90, "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2},
+        {
+            "rope_local_base_freq": 90,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "sliding_window_pattern": 2,
+        },
     ),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "rope_theta": 500.0}),
 }

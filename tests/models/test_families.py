@@ -1,6 +1,7 @@
 """What is particular to some decoders: two ropes, a text part, states, experts, and use as embedders."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -199,8 +200,7 @@ def assert_accepted(folder, published):
 def test_a_published_config_is_accepted(tmp_path, name):
     from huggingface_hub import hf_hub_download
 
-    with open(hf_hub_download(name, "config.json"), encoding="utf-8") as file:
-        assert_accepted(tmp_path / "model", json.load(file))
+    assert_accepted(tmp_path / "model", json.loads(Path(hf_hub_download(name, "config.json")).read_text("utf-8")))
 
 
 def test_the_published_configs_among_the_test_data_are_accepted(tmp_path, test_data):
