@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from modelyard.config.folder import FILE_NAME
 from modelyard.errors import ConfigError, HubError, ModelError, StorageError, blaming, os_errors_as
 from modelyard.files import read_settings, staged_file, write_json
 from modelyard.hub import LocalFolder, Repository, open_repository
@@ -30,6 +31,7 @@ _CLASS_ENDS = {
     "QUESTION_ANS": "ForQuestionAnswering",
     "FEATURE_EXTRACTION": "Model",
 }
+_TASK_FILES = (FILE_NAME, "modules.json")  # they name the base's task, which a new head replaces
 _ADVICE = "Set MODELYARD_CACHE to a folder that can hold symbolic links."
 
 
@@ -46,10 +48,14 @@ class Adapted(Repository):
         pair = repr((base.folder, adapter and adapter.folder))
         self.folder = graph_cache.root() / "adapted" / hashlib.sha256(pair.encode()).hexdigest()[:16]
         self._owners = _owners(base, adapter)
-        self.files = frozenset(self._owners)
         base.fetch([CONFIG_NAME])
-        config = read_settings(base.folder / CONFIG_NAME)
-        config = _adapted_config(config, adapter) if adapter else config
+        stated = read_settings(base.folder / CONFIG_NAME)
+        config = _adapted_config(stated, adapter) if adapter else stated
+        if _heads(config) - _heads(stated):
+            for name in _TASK_FILES:
+                if self._owners.get(name) is not adapter:
+                    self._owners.pop(name, None)
+        self.files = frozenset(self._owners)
         with os_errors_as(StorageError, f"Cannot write {self.folder}", _ADVICE):
             self._drop_outdated_links()
             if read_settings(self.folder / CONFIG_NAME, optional=True) != config:
@@ -136,6 +142,10 @@ def merged_copy(folder: Path) -> Iterator[Path]:
         except (OSError, SafetensorError) as error:
             raise StorageError(f"Cannot write the merged weights to {copy}: {error}") from error
         yield copy
+
+
+def _heads(config: Mapping[str, Any]) -> set[str]:
+    return set(re.findall(r"For(?:\w+Classification|QuestionAnswering)\b", str(config.get("architectures"))))
 
 
 def _has_base(adapter: Repository) -> bool:

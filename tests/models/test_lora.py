@@ -185,10 +185,14 @@ def test_a_masked_language_model_gets_the_adapters_head(encoder, task, task_type
 def test_a_classifier_on_an_embedder_takes_its_label_names_from_a_config_beside_it(tmp_path):
     save_bert(tmp_path / "base")
     save_sentence_files(tmp_path / "base")
+    (tmp_path / "base" / "configuration.json").write_text(json.dumps({"task": "sentence-embedding"}))
     settings = {"task_type": "SEQ_CLS", "target_modules": ["query"]}
     save_adapter(tmp_path / "lora", tmp_path / "base", "AutoModelForSequenceClassification", **settings)
     (tmp_path / "lora" / "config.json").write_text(json.dumps({"id2label": {"0": "ham", "1": "spam"}}))
-    assert sorted(load(tmp_path / "lora")(TEXT)["labels"]) == ["ham", "spam"]
+    with load(tmp_path / "lora") as pipe:
+        assert sorted(pipe(TEXT)["labels"]) == ["ham", "spam"]
+        pipe.save_pretrained(tmp_path / "saved")
+        assert load(tmp_path / "saved")(TEXT) == pipe(TEXT)
 
 
 def test_an_embedder_keeps_its_bases_pooling_and_dense_layers(tmp_path):
