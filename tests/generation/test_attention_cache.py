@@ -80,7 +80,7 @@ def take_steps(engine, count):
     engine.wait(lambda: next(countdown, None) is None or not (engine.active or engine._scheduler.waiting))
 
 
-@pytest.mark.parametrize(("seed", "model_type"), enumerate([*["llama", "t5"] * 2, "gemma3_text", *HYBRIDS]))
+@pytest.mark.parametrize(("seed", "model_type"), [*enumerate([*["llama", "t5"] * 2, "gemma3_text", *HYBRIDS])])
 def test_any_traffic_in_a_small_cache_gets_its_lone_answers(
     tmp_path, tiny_t5, model_type, kernels, seed, set_back, monkeypatch
 ):
