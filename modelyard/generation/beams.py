@@ -3,7 +3,7 @@
 import numpy as np
 
 from modelyard.generation.decoder import Logits
-from modelyard.generation.search import Search, check_best, log_softmax
+from modelyard.generation.search import Search, log_softmax
 
 
 class BeamSearch(Search):
@@ -18,7 +18,7 @@ class BeamSearch(Search):
         for tokens, row in zip(self.live, scores, strict=True):
             self._apply_rules(tokens, row)
         scores += self._totals[:, None]
-        check_best(scores.max())
+        self._check_best(scores.max())
 
         live: list[list[int]] = []
         parents, totals = [], []

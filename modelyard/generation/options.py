@@ -13,6 +13,14 @@ MAX_SEQUENCES = 64  # that the engine runs at once, and so also the most beams
 MAX_LOGPROBS = 20  # alternatives for each token
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
+_FORBIDDING_KEYS = (
+    "min_new_tokens",
+    "min_length",
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
 
 # Keys of generation_config.json that would change the output, each with the value at which it does not.
 _UNSUPPORTED: dict[str, Any] = {
@@ -107,7 +115,14 @@ class GenerationOptions(Options):
             raise ValueError("beam search does not sample: drop num_beams, or the sampling options")
         if not self.samples and self.num_return_sequences > self.num_beams:
             raise ValueError(f"num_return_sequences={self.num_return_sequences} needs as many beams, or sampling")
+        if self.logprob_token_ids and self.logprobs is None and self.prompt_logprobs is None:
+            raise ValueError("logprob_token_ids needs logprobs or prompt_logprobs")
         return self
+
+    @property
+    def forbidding(self) -> list[str]:
+        """The names of the options that are set, of those that rule tokens out."""
+        return [name for name in _FORBIDDING_KEYS if getattr(self, name)]
 
     @property
     def samples(self) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from modelyard.generation.decoder import Logits
 from modelyard.generation.options import GenerationOptions
-from modelyard.generation.search import Search, check_best, log_softmax
+from modelyard.generation.search import Search, log_softmax
 
 
 class Sampling(Search):
@@ -38,7 +38,7 @@ class Sampling(Search):
         for parent, (before, scores) in enumerate(zip(self.live, logits, strict=True)):
             self._apply_rules(before, scores)
             best = int(scores.argmax())
-            check_best(scores[best])
+            self._check_best(scores[best])
             for _ in range(copies):
                 token = self._choose(scores, best, 0)
                 if self._chances:

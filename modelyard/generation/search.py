@@ -84,6 +84,20 @@ class Search(ABC):
         for rule in self.rules:
             rule(tokens, scores)
 
+    def _check_best(self, score: float) -> None:
+        """NaN is an error, never text."""
+        if score == -np.inf and self.grammar and (names := self.options.forbidding):
+            raise ConfigError(
+                f"After {len(self.live[0]) - self.prompt_length:,} tokens, {' or '.join(names)} forbids all that "
+                "the grammar allows. The answer may be whole already. Lift that option, or allow other answers."
+            )
+        if score == -np.inf:
+            raise ConfigError("The options forbid every token, so there is none to choose.")
+        if not np.isfinite(score):
+            raise ModelError(
+                "The model's logits are not finite. Its weights are damaged, or overflow in this precision."
+            )
+
     def _ending(self, tokens: list[int], score: float) -> Hypothesis | None:
         """The finished hypothesis, if the last token ends the sequence."""
         if tokens[-1] in self.options.eos_token_id:
@@ -106,11 +120,3 @@ def log_softmax(logits: Logits) -> Logits:
     shifted: Logits = logits - logits.max(axis=-1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return shifted
-
-
-def check_best(score: float) -> None:
-    """NaN is an error, never text."""
-    if score == -np.inf:
-        raise ConfigError("The options forbid every token, so there is none to choose.")
-    if not np.isfinite(score):
-        raise ModelError("The model's logits are not finite. Its weights are damaged, or overflow in this precision.")

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator, model_v
 
 from modelyard.errors import PipelineError
 from modelyard.generation import GenerationOptions
-from modelyard.preprocessors.text.grammars import Lark
+from modelyard.preprocessors.text.grammars import MAX_GRAMMAR_CHARACTERS, Lark
 
 FORMS = ("schema", "regex", "choices", "grammar")
 
@@ -18,15 +18,17 @@ with warnings.catch_warnings():
 
     class ConstrainedOptions(GenerationOptions):
         schema: Any = None
-        regex: str | None = None
+        regex: str | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
         choices: tuple[Annotated[str, Field(min_length=1)], ...] | None = Field(None, min_length=1)
-        grammar: str | None = None
+        grammar: str | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
 
         @field_validator("schema")
         @classmethod
         def _is_a_schema(cls, schema: Any) -> Any:
             if not (isinstance(schema, Mapping) or _is_model(schema)):
                 raise ValueError("should be a JSON Schema as a mapping, or a Pydantic model")
+            if isinstance(schema, Mapping) and "type" not in schema and isinstance(schema.get("schema"), Mapping):
+                raise ValueError("should be the JSON Schema itself, which this mapping has under its key 'schema'")
             return schema
 
         @model_validator(mode="after")
@@ -58,17 +60,15 @@ def answer_grammar(lark: Lark, options: ConstrainedOptions) -> str | None:
 
 
 def parse(schema: Any, text: str) -> Any:
-    """The value, or None for a text that a stop string cut."""
+    """The value of a whole answer."""
     try:
-        value = json.loads(text)
-    except ValueError:
-        return None
-    try:
-        return schema.model_validate_json(text) if _is_model(schema) else value
+        return schema.model_validate_json(text) if _is_model(schema) else json.loads(text)
     except ValidationError as error:
         raise PipelineError(
             f"The answer fits the JSON Schema of {schema.__name__}, but not its validators: {error}"
         ) from error
+    except (ValueError, RecursionError) as error:
+        raise PipelineError(f"The answer cannot be read as JSON: {error}") from error
 
 
 def _is_model(schema: Any) -> bool:

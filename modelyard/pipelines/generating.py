@@ -61,6 +61,7 @@ class GeneratingPipeline(Pipeline):
     model_protocol: ClassVar[type[Model]] = Generator
     checks_lists_first = True
     requests_at_once = 16
+    starts_text: ClassVar[bool] = False  # an encoder-decoder's answer does, where a decoder's continues the prompt
 
     def take_model(self) -> None:
         text: Any = steps_of(self.preprocessor)[-1]
@@ -126,6 +127,9 @@ class GeneratingPipeline(Pipeline):
         defaults: Mapping[str, Any] = self.model.generation_defaults
         return defaults
 
+    def _check_options(self, options: Any) -> None:
+        self._matcher(options)
+
     def _check_vocabulary(self, tokens: list[int]) -> None:
         check_vocabulary(tokens, self.model.vocabulary_size)
 
@@ -134,8 +138,10 @@ class GeneratingPipeline(Pipeline):
             options = options.model_copy(update={"eos_token_id": options.eos_token_id + ends})  # they leave no text
         if options.prompt_logprobs is not None and (prompt.source or len(prompt.tokens) >= self.model.max_positions):
             raise InputError("prompt_logprobs needs a decoder-only model, and room for one token after the prompt.")
-        if matcher := self._matcher(prompt, options):  # an end that the length forces would pass for the grammar's
-            ends = options.eos_token_id or tuple(filter(None, [self.tokenizer.id_of("eos_token")]))
+        if matcher := self._matcher(options, prompt.reply):
+            # An end that the length forces would pass for the grammar's.
+            own = self.tokenizer.id_of("eos_token")
+            ends = options.eos_token_id or (() if own is None else (own,))
             options = options.model_copy(update={"eos_token_id": ends, "forced_eos_token_id": ()})
         stops = stop_check(self.tokenizer.decode, prompt.tokens, options.stop) if options.stop else None
         request = Request(prompt.tokens, options, self.model.max_positions, stops=stops, context=prompt.source)
@@ -148,14 +154,14 @@ class GeneratingPipeline(Pipeline):
     def _grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer, self.model.vocabulary_size)
 
-    def _matcher(self, prompt: Prompt, options: GenerationOptions) -> Any:
+    def _matcher(self, options: GenerationOptions, reply: Reply | None = None) -> Any:
         form = options.form if isinstance(options, ConstrainedOptions) else None
-        if form is None and not (prompt.reply and prompt.reply.offer):
+        if form is None and not (reply and reply.offer):
             return None
         lark = Lark(self._grammars)
         start = answer_grammar(lark, options) if isinstance(options, ConstrainedOptions) else None
-        start = prompt.reply.grammar(lark, start) if prompt.reply else start
-        space = '" " ' * (prompt.source is not None and self._grammars.starts_with_space)
+        start = reply.grammar(lark, start) if reply else start
+        space = '" " ' * (self.starts_text and self._grammars.starts_with_space)
         return self._grammars.matcher(lark.finish(f"{space}{start}"), form or "tools")
 
     def _detokenizer(self, prompt: Prompt, request: Request) -> Detokenizer:
@@ -186,7 +192,9 @@ class GeneratingPipeline(Pipeline):
         found = {"text": prompt.echo + text, "token_ids": list(tokens), "finish_reason": reason, "score": score}
         parts = prompt.reply.parts(text, whole=True) if prompt.reply else {}
         if isinstance(options, ConstrainedOptions) and options.schema is not None:
-            answered = reason == "stop" and not parts.get("tool_calls")
+            stops = request.search.stops
+            cut = reason == "length" or (stops is not None and stops([*request.prompt, *tokens]))
+            answered = not cut and not parts.get("tool_calls")
             found["parsed"] = parse(options.schema, parts.get("answer", text)) if answered else None
         if options.logprobs is not None:
             found["logprobs"] = list(map(self._logprob, scored_of(tokens)))

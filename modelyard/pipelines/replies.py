@@ -1,5 +1,6 @@
 """A chat model's text, taken apart into its thoughts, its answer and its calls to tools."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -81,7 +82,11 @@ class Reply:
 
     def _id(self, number: int) -> str:
         """It is the same in every chunk of a stream, and differs between the turns of a conversation."""
-        return hashlib.sha256(f"{number} {len(self.prompt)} {hash(tuple(self.prompt))}".encode()).hexdigest()[:9]
+        return hashlib.sha256(f"{number} {self._turn}".encode()).hexdigest()[:9]
+
+    @functools.cached_property
+    def _turn(self) -> str:
+        return f"{len(self.prompt)} {hash(tuple(self.prompt))}"
 
 
 def _thoughts(text: str, marks: Thinking, whole: bool) -> tuple[str, str]:

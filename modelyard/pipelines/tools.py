@@ -76,6 +76,8 @@ def offer(tools: Sequence[Tool], choice: Any, parallel: bool, format: ToolFormat
     schemas = {tool.function.name: tool.function.arguments_schema for tool in tools}
     if len(schemas) < len(tools):
         raise ConfigError("Two tools have the same name.")
+    if others := [name for name, schema in schemas.items() if schema["type"] != "object"]:
+        raise ConfigError(f"The schema of the tool {others[0]!r} should have the type 'object'.")
     match choice:
         case "auto" | "required":
             return Offer(schemas, choice == "required", parallel, format)
@@ -117,6 +119,7 @@ def as_text(messages: Sequence[Any], tools: Sequence[Mapping[str, Any]]) -> list
                 ]
                 written.append({**rest, "content": "\n".join(filter(None, [content, *calls]))})
             case {"role": "tool", "content": str(content)}:
+                content = content.replace("</tool_response>", r"<\/tool_response>")  # a result cannot end itself
                 written.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
             case _:
                 written.append(message)

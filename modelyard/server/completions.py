@@ -61,7 +61,9 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
     served, limits = service.find(request.model, "completions"), service.limits
     prompts: list[Any] = [request.prompt] if isinstance(request.prompt[0], int) else request.prompt
     bounds.check_sequences(len(prompts) * request.choices, limits, "n" if request.n else "prompt")
+    inputs = prompts
     if not isinstance(prompts[0], str):
+        inputs = [{"input_ids": ids} for ids in prompts]
         bounds.check_ids(prompts, limits, "prompt")
         with naming("prompt"):
             prompts = await served.run(functools.partial(_spelled, served, prompts))
@@ -100,7 +102,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
         each = [CompletionChoice(index=index, **piece(index, result)[0]) for index, result in enumerate(results)]
         return json_response(Completion(**heading, choices=each, **choices.totals))
 
-    choices = Choices(served, request, prompts, options, "prompt", revise=revise)
+    choices = Choices(served, request, inputs, options, "prompt", revise=revise)
     heading = choices.heading("cmpl-")
     if request.stream:
         events = choices.events({**heading, "object": "text_completion"}, piece, whole=only_reads)
@@ -116,17 +118,9 @@ def _unwritten(result: Result, text: str) -> Result:
 
 
 def _spelled(served: Served, prompts: list[list[int]]) -> list[str]:
-    """A pipeline reads text. So ids are taken only if their text gives the model exactly those ids again."""
+    """The text of each, which an echo repeats and offsets count in. The model reads the ids themselves."""
     steps, tokenizer = steps_of(served.pipe.preprocessor), served.tokenizer
     if tokenizer is None or len(steps) != 1 or served.confinement.applies or not served.takes("return_full_text"):
         raise ApiError("This model's pipeline takes no token ids. Send text.", "prompt")
     special = set(tokenizer.special_ids.values())
-    texts = [tokenizer.decode(ids, keep=special) for ids in prompts]
-    for place, (text, ids) in enumerate(zip(texts, prompts, strict=True)):
-        if steps[0](text)["input_ids"][0].tolist() != ids:
-            raise ApiError(
-                f"The ids of prompt {place} are not those that this model's tokenizer makes of their text, "
-                "with its start token if it adds one. Send text.",
-                "prompt",
-            )
-    return texts
+    return [tokenizer.decode(ids, keep=special) for ids in prompts]

@@ -1,5 +1,6 @@
 """Answers that obey a schema, a regex, choices or a grammar, from a random model that would never do so by itself."""
 
+import datetime
 import json
 import re
 
@@ -114,7 +115,7 @@ def test_every_finished_answer_validates(pipe):
     ("form", "pattern"),
     [
         ({"regex": r"[A-C]/\d{2}é"}, r"[A-C]/[0-9]{2}é"),
-        ({"choices": ["yes", 'no "way"', "你好"]}, 'yes|no "way"|你好'),
+        ({"choices": ["yes", 'no "way"', "你好\x7f"]}, 'yes|no "way"|你好\x7f'),
         ({"grammar": 'start: item ("," item)~1..2\nitem: "(" /[xy]/ ")"'}, r"\([xy]\)(,\([xy]\)){1,2}"),
     ],
 )
@@ -196,6 +197,15 @@ def test_a_required_key_need_not_be_listed(pipe):
         ({"schema": {"const": object()}}, "not JSON"),
         ({"schema": "{}"}, "JSON Schema as a mapping"),
         ({"schema": {"enum": ["x" * 200_001]}}, "limit is 200,000"),
+        ({"schema": {"properties": {"id": {"enum": [2**53 + 1]}}}}, "enum has an integer beyond"),
+        ({"schema": {"const": [-(2**60)]}}, "const has an integer beyond"),
+        ({"schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"schema": {"name": "record", "schema": RECORD}}, "the JSON Schema itself"),
+        ({"regex": "a\ud800"}, "regex"),
+        ({"grammar": "start: word\nword[temperature=0.1]: /a+/"}, "temperature"),
+        ({"choices": ["a"], "min_new_tokens": 5}, "After 1 tokens, min_new_tokens forbids"),
+        ({"choices": ["a"], "min_length": 50, "num_beams": 2}, "min_length forbids"),
+        ({"regex": "7{40}", "no_repeat_ngram_size": 1}, "no_repeat_ngram_size forbids"),
         ({"regex": "(?=a)"}, "regex cannot be enforced"),
         ({"grammar": "start: nothing"}, "grammar cannot be enforced"),
         ({"choices": []}, "choices"),
@@ -206,6 +216,71 @@ def test_a_required_key_need_not_be_listed(pipe):
 def test_what_cannot_be_enforced_is_refused(pipe, options, message):
     with pytest.raises(ConfigError, match=message):
         pipe("Once", **options)
+
+
+@pytest.mark.parametrize("options", [{"schema": {"not": {}}}, {"tools": [{"function": {"name": "f"}}] * 2}], ids=str)
+def test_a_wrong_form_fails_the_call_and_not_each_input(pipe, options):
+    with pytest.raises(ConfigError):
+        pipe(["Once", "Twice"], on_error="return", **options)
+
+
+def allows(pipe, schema, value):
+    lark = grammars.Lark(pipe._grammars)
+    matcher = pipe._grammars.matcher(lark.finish(lark.schema(schema)), "schema").deep_copy()
+    tokens = pipe.tokenizer.encode_literally(json.dumps(value))
+    return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": '^[^"]*$'}, "a\\b\n", 'a"'),
+        ({"pattern": r"^[^-\\]+$"}, '"b', "\\"),
+        ({"pattern": r"^\[[^\]]+\]$"}, "[a]", "[]]"),
+        ({"format": "time"}, "10:00:59Z", "10:00:60Z"),
+        ({"format": "date-time"}, "2024-02-29T10:00:59Z", "2023-02-29T10:00:59Z"),
+        ({"format": "date-time"}, "2023-12-31T10:00:59+01:00", "2023-12-31T10:00:60+01:00"),
+        ({"items": {"format": "date", "pattern": "^19"}}, ["1904-02-29"], ["1900-02-29"]),
+        ({"type": "integer", "maximum": 2**53 + 3}, 2**53, 2**53 + 4),
+        ({"additionalProperties": {"properties": {"a": {}}}}, {"k": {"a": 1}}, {"k": {"b": 1}}),
+        ({"properties": {"p": {"properties": {"a": {}}, "required": ["b"]}}}, {"p": {"b": 1}}, {"p": {}}),
+        (
+            {"properties": {"a": {}, "b": {}}, "anyOf": [{"properties": {"a": {"const": 1}}}]},
+            {"a": 1, "b": 2},
+            {"a": 2, "b": 2},
+        ),
+    ],
+    ids=str,
+)
+def test_a_schema_holds_at_its_edges(pipe, schema, good, bad):
+    assert (allows(pipe, schema, good), allows(pipe, schema, bad)) == (True, False)
+
+
+def test_a_date_is_in_the_calendar(pipe):
+    def exists(year, month, day):
+        try:
+            return bool(datetime.date(year, month, day))
+        except ValueError:
+            return False
+
+    for year in (0, 4, 400, 1900, 1996, 2000, 2023, 2024, 2100):
+        for month, day in ((1, 31), (2, 9), (2, 28), (2, 29), (2, 30), (4, 31), (12, 29)):
+            assert allows(pipe, {"format": "date"}, f"{year:04}-{month:02}-{day:02}") == exists(year, month, day)
+
+
+def test_what_a_stop_string_cut_is_not_a_value(pipe):
+    assert pipe("Once", schema={"const": 123}, stop="3")["parsed"] is None
+    assert pipe("Once", schema={"const": 123}, stop="4")["parsed"] == 123
+
+
+def test_the_tokenizers_end_serves_even_if_its_id_is_zero(pipe, monkeypatch):
+    monkeypatch.setattr(pipe.tokenizer, "id_of", lambda name: 0)
+    assert pipe("Once", choices=["a"], eos_token_id=[])["finish_reason"] == "stop"
+
+
+def test_a_form_that_spells_a_special_token_gets_its_text(pipe):
+    assert pipe("Once", choices=["a </s>"])["text"] == pipe("Once", regex=r"a <\/s>")["text"] == "a </s>"
+    assert pipe("Once", schema={"const": {"<s>": "</s>"}})["parsed"] == {"<s>": "</s>"}
 
 
 def test_a_deep_schema_is_refused(pipe):
@@ -234,7 +309,7 @@ def test_compiled_grammars_are_kept_within_a_bound(folder):
     for number in [0, 0, *range(1, 40)]:
         pipe("Once", choices=[str(number)])
     info = pipe._grammars.matcher.cache_info()
-    assert (info.hits, info.currsize) == (1, grammars.CACHED_GRAMMARS)
+    assert (info.misses, info.currsize) == (40, grammars.CACHED_GRAMMARS)
 
 
 @pytest.mark.parametrize("beams", [1, 3])

@@ -101,3 +101,20 @@ def test_penalties_and_biases_are_openais(source, frequency, presence):
 def test_a_bias_for_no_token_is_refused(source):
     with pytest.raises(ConfigError, match="logit_bias names the token"):
         load(source)("a", logit_bias={10**6: 1})
+
+
+def test_chosen_tokens_need_a_list_to_be_in(source):
+    with pytest.raises(ConfigError, match="needs logprobs"):
+        load(source)("a", logprob_token_ids=[7])
+
+
+def test_a_prompt_of_ids_is_read_as_it_is(source):
+    pipe, ids = load(source), [70, 71, 71, 72]
+    entries = pipe({"input_ids": ids}, prompt_logprobs=1)["prompt_logprobs"]
+    assert [each["token_id"] for each in entries] == ids
+    assert_right(entries[1:], log_softmax(reference_logits(source[1], ids))[:-1], 1)
+    for wrong in ([], [-1], [10**6], [True], [[1]], "1"):
+        with pytest.raises(InputError, match="Token ids should be"):
+            pipe({"input_ids": wrong})
+    with pytest.raises(InputError, match="whole prompt"):
+        pipe({"input_ids": ids}, system="Be brief.")

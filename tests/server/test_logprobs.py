@@ -95,10 +95,13 @@ def test_token_ids_stand_for_their_text(server, writer):
     )
 
 
-def test_ids_that_their_text_would_not_give_are_refused(server, writer):
-    ids = writer.tokenizer.frame[0] + [writer.tokenizer.id_of_piece(letter) for letter in "fox"]
+def test_ids_that_their_text_would_not_give_are_read_as_they_are(server, writer):
+    ids = [writer.tokenizer.id_of_piece(letter) for letter in "fox"]
     assert ids != writer.tokenizer.encode("fox")
-    assert "are not those" in refusal(server.post("completions", model=WRITER, prompt=ids))["message"]
+    choice = completed(server, prompt=ids, echo=True, logprobs=0, max_tokens=0)
+    scores = choice["logprobs"]
+    assert (choice["text"], scores["tokens"], scores["text_offset"]) == ("fox", list("fox"), [0, 1, 2])
+    assert refusal(server.post("completions", model=WRITER, prompt=[10**6]))["param"] == "prompt"
     with serving(writer, characters=2) as running:
         assert refusal(running.post("completions", model=WRITER, prompt=ids))["code"] == "limit_exceeded"
 

@@ -31,6 +31,7 @@ class Text2TextOptions(ConstrainedOptions, InputLengthOptions):
 class Text2TextGenerationPipeline(GeneratingPipeline):
     Options = Text2TextOptions
     model_protocol = Seq2Seq
+    starts_text = True
 
     default_sub_task: ClassVar[str | None] = None
 

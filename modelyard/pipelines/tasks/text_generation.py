@@ -57,16 +57,32 @@ class TextGenerationPipeline(GeneratingPipeline):
         for step in steps_of(self.preprocessor)[:-1]:
             inputs = step(inputs)
         variables, offer = dict(options.chat_template_kwargs or {}), self._offer(options)
-        if is_chat := bool(is_conversation(inputs) or options.system is not None or offer):
-            inputs = self._conversation(inputs, options, variables)
-        encoded = self._text(inputs, **({"chat_template_kwargs": variables} if variables else {}))
-        tokens = encoded["input_ids"][0].tolist() or self._start_of_text()
+        is_chat = bool(is_conversation(inputs) or options.system is not None or offer)
+        if isinstance(inputs, Mapping) and inputs.keys() == {"input_ids"}:
+            if is_chat or variables:
+                raise InputError("input_ids are the whole prompt, so they take no system, tools or chat template.")
+            tokens = self._checked_ids(inputs["input_ids"])
+            text = self.tokenizer.decode(tokens, keep=set(self.tokenizer.special_ids.values()))
+        else:
+            inputs = self._conversation(inputs, options, variables) if is_chat else inputs
+            encoded = self._text(inputs, **({"chat_template_kwargs": variables} if variables else {}))
+            tokens, text = encoded["input_ids"][0].tolist() or self._start_of_text(), encoded["text"]
         self._check_vocabulary(tokens)
         kept = self._fit(tokens, options)
         options.new_tokens_after(len(kept))  # refuses a prompt that fills max_length, before any work starts
-        thinking = self._dialect.thinking(encoded["text"]) if is_chat else None
+        thinking = self._dialect.thinking(text) if is_chat else None
         reply = Reply(thinking, offer, kept) if thinking or offer else None
-        return Prompt(kept, len(kept) < len(tokens), echo=encoded["text"] * options.return_full_text, reply=reply)
+        return Prompt(kept, len(kept) < len(tokens), echo=text * options.return_full_text, reply=reply)
+
+    def _checked_ids(self, ids: Any) -> list[int]:
+        size = self.model.vocabulary_size
+        if not (isinstance(ids, list | tuple) and ids and all(type(id) is int and 0 <= id < size for id in ids)):
+            raise InputError(f"Token ids should be a list of one or more integers, from 0 to {size - 1:,}.")
+        return list(ids)
+
+    def _check_options(self, options: Any) -> None:
+        offer = self._offer(options) if isinstance(options, TextGenerationOptions) else None
+        self._matcher(options, Reply(None, offer, ()))
 
     def _offer(self, options: TextGenerationOptions) -> tools.Offer | None:
         if not options.tools and options.tool_choice not in ("none", "auto"):

@@ -55,6 +55,7 @@ class TranslationPipeline(SubTaskPipeline):
         return {**outputs, OutputKeys.TRANSLATION: outputs[OutputKeys.TEXT]}
 
     def _check_options(self, options: TranslationOptions) -> None:
+        super()._check_options(options)
         if len(names := self._fitting(vars(options))) > 1:
             raise ConfigError(
                 f"This checkpoint translates several pairs. Name one as the task ({', '.join(names)}), "

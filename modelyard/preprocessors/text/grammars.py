@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelyard.errors import ConfigError
+from modelyard.preprocessors.text.schemas import closed, tightened
 from modelyard.preprocessors.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 200_000
@@ -21,8 +22,7 @@ _JSON = {
     "lenient": False,
     "coerce_one_of": False,
 }
-_NESTED = ("properties", "$defs", "definitions")
-_LISTED = ("items", "prefixItems", "anyOf", "oneOf")
+_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\btemperature\b", re.MULTILINE)
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
@@ -33,6 +33,7 @@ class Lark:
         self._compiler = compiler
         self._rules: list[str] = []
         self._inner: list[dict[str, Any]] = []
+        self._texts: list[str] = []  # the user's own, which must stay text
 
     def literal(self, text: str) -> str:
         """Where the text spells an added token, it is that token."""
@@ -47,18 +48,21 @@ class Lark:
         return " ".join(map(quoted, re.findall(r'"[^"]*"|[:,] |.', text, re.DOTALL)))
 
     def until(self, marker: str) -> str:
-        """Any text, and then the marker."""
+        """Any text, and then the marker. A marker that is an added token also counts when other tokens spell it."""
+        spelled = self._rule(f"{ANY_TEXT} {quoted(marker)}", "[lazy]")
         if marker in self._compiler.tokenizer.added_ids:
-            return f"{ANY_TEXT} {self.literal(marker)}"
-        return self._rule(f"{ANY_TEXT} {quoted(marker)}", "[lazy]")
+            return f"({spelled} | {ANY_TEXT} {self.literal(marker)})"
+        return spelled
 
     def text_without_start(self, start: str) -> str:
-        """Any text that does not begin so."""
-        self._rules.append(f"{(name := f'TEXT{len(self._rules)}')}: {ANY_TEXT} & ~({quoted(start)} {ANY_TEXT})")
+        """Any text that does not begin so, even after empty lines."""
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {ANY_TEXT} & ~(/\\n*/ {quoted(start)} {ANY_TEXT})")
         return name
 
     def schema(self, schema: Mapping[str, Any], name: str = "schema") -> str:
-        return self._nested("json_schema", json.loads(self._compiler.checked_schema(_as_json(schema, name), name)))
+        self._texts.append(text := _as_json(schema, name))
+        return self._nested("json_schema", json.loads(self._compiler.checked_schema(text, name)))
 
     def check(self, schema: Mapping[str, Any], name: str) -> None:
         """Refuse a schema that cannot be enforced."""
@@ -67,16 +71,24 @@ class Lark:
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark
 
+        self._texts.append(pattern.replace("\\", ""))
         return f"/{regex_to_lark(pattern, use_ascii='d')}/"
 
     def choices(self, texts: Sequence[str]) -> str:
+        self._texts += texts
         return f"({' | '.join(map(quoted, texts))})"
 
     def grammar(self, source: str) -> str:
+        if _TEMPERATURE.search(source):
+            raise ConfigError("grammar gives a rule its own temperature. Only the option of that name is applied.")
         return self._nested("lark_grammar", source)
 
     def finish(self, start: str) -> str:
-        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        lines, texts = [f"start: {start}", *self._rules], "\n".join(self._texts)
+        # llguidance tokenises text that is forced, and would then write an added token where the text only spells it.
+        if any(piece in self._compiler.tokenizer.added_ids for piece in self._compiler.pieces(texts)):
+            lines.append('%llguidance {"no_forcing": true}')
+        main = {"lark_grammar": "\n".join(lines)}
         return json.dumps({"grammars": [main, *self._inner]})
 
     def _rule(self, body: str, attributes: str = "") -> str:
@@ -142,26 +154,34 @@ class GrammarCompiler:
 
     def _checked_schema(self, text: str, name: str) -> str:
         """The schema to enforce. Objects get only the keys that they list, unless that makes it impossible."""
-        schema = json.loads(text)
+        _check_size(text, name)
+        try:
+            schema = tightened(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{name} cannot be enforced: {error}") from None
         whole = json.dumps({**schema, "x-guidance": _JSON})
         if (matcher := self._start(_alone(whole), name)).is_error():
             raise _refusal(name, matcher)
-        closed = json.dumps({**_closed(schema), "x-guidance": _JSON})
-        return whole if closed == whole or self._start(_alone(closed), name).is_error() else closed
+        narrow = json.dumps({**closed(schema), "x-guidance": _JSON})
+        return whole if narrow == whole or self._start(_alone(narrow), name).is_error() else narrow
 
     def _start(self, grammar: str, name: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            raise ConfigError(f"{name} takes {len(grammar):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}.")
+        _check_size(grammar, name)
         limits = LLParserLimits(
-            step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=50_000, verbose_errors=False
+            step_lexer_fuel=200_000, step_max_items=10_000, max_lexer_states=50_000, verbose_errors=False
         )
         return LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # which Lark takes only as an escape
+
+
+def _check_size(text: str, name: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ConfigError(f"{name} takes {len(text):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}.")
 
 
 def _as_json(schema: Mapping[str, Any], name: str) -> str:
@@ -173,21 +193,6 @@ def _as_json(schema: Mapping[str, Any], name: str) -> str:
 
 def _alone(schema: str) -> str:
     return f'{{"grammars": [{{"json_schema": {schema}}}]}}'
-
-
-def _closed(schema: Any) -> Any:
-    """A model that may add keys of its own often never stops."""
-    if isinstance(schema, list):
-        return list(map(_closed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    closed = {key: _closed(value) if key in _LISTED else value for key, value in schema.items()}
-    for key in _NESTED:
-        if isinstance(parts := schema.get(key), dict):
-            closed[key] = {name: _closed(part) for name, part in parts.items()}
-    if "properties" in schema and "patternProperties" not in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed
 
 
 def _refusal(name: str, matcher: Any) -> ConfigError:

@@ -81,18 +81,36 @@ class QwenXml(ToolFormat):
         other = schema.keys() - {"type", "properties", "required", "additionalProperties", *shared, *_NOTES}
         if unenforced := sorted(other) or ["required"] * bool(set(required) - set(properties)):
             raise ConfigError(f"{name} cannot be enforced in this model's format: it has {unenforced[0]!r}.")
-        parts, end = [], lark.literal(self._END)
+        if _ROOT_REFERENCE.search(json.dumps(schema)):  # each value is compiled alone, with only the definitions
+            raise ConfigError(f"{name} cannot be enforced in this model's format: a '$ref' points outside '$defs'.")
+        parts = []
         for key, value in properties.items():
-            if not _is_text(value):
-                body = f"{lark.schema({**shared, **(value if isinstance(value, dict) else {})}, name)} {end}"
-            elif rules := sorted(value.keys() - {"type", "enum", *_NOTES}):
-                raise ConfigError(f"{name} cannot be enforced in this model's format: {key!r} has {rules[0]!r}.")
-            elif "enum" in value:
-                body = f"{lark.choices([each for each in value['enum'] if isinstance(each, str)])} {end}"
-            else:
-                body = lark.until(self._END)
-            parts.append(f"({lark.literal(f'<parameter={key}>' + chr(10))} {body}){'' if key in required else '?'}")
+            if flaw := self._flaw(key, value):
+                raise ConfigError(f"{name} cannot be enforced in this model's format: {key!r} has {flaw}.")
+            tag = lark.choices([f"<parameter={key}>\n"])
+            parts.append(f"({tag} {self._value(lark, value, shared, name)}){'' if key in required else '?'}")
         return " ".join(parts)
+
+    def _flaw(self, key: str, schema: Any) -> str | None:
+        """What keeps a parameter from being written between tags, and from being read back."""
+        if "\n" in key:
+            return "a line break"
+        if schema is False:
+            return "no possible value"
+        if not _is_text(schema):
+            return None
+        if rules := sorted(schema.keys() - {"type", "enum", *_NOTES}):
+            return repr(rules[0])
+        return "a closing tag in its enum" if any(self._END in f"{each}\n" for each in schema.get("enum", ())) else None
+
+    def _value(self, lark: Lark, schema: Any, shared: Mapping[str, Any], name: str) -> str:
+        """The grammar of a parameter's value, with its closing tag."""
+        end = lark.literal(self._END)
+        if not _is_text(schema):
+            return f"{lark.schema({**shared, **(schema if isinstance(schema, dict) else {})}, name)} {end}"
+        if "enum" in schema:
+            return f"{lark.choices([each for each in schema['enum'] if isinstance(each, str)])} {end}"
+        return lark.until(self._END)
 
     def read(self, text: str, schema: Mapping[str, Any]) -> tuple[str, int | None]:
         values, end = {}, 0
@@ -103,6 +121,7 @@ class QwenXml(ToolFormat):
 
 
 _NOTES = ("title", "description", "default", "examples", "$schema")
+_ROOT_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 _PARAMETER = re.compile(r"<parameter=([^\n]*)>\n(.*?)\n</parameter>\n", re.DOTALL)
 
 
