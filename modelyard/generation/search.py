@@ -88,7 +88,7 @@ class Search(ABC):
         """NaN is an error, never text."""
         if score == -np.inf and self.grammar and (names := self.options.forbidding):
             raise ConfigError(
-                f"After {len(self.live[0]) - self.prompt_length:,} tokens, {' or '.join(names)} forbids all that "
+                f"At token {len(self.live[0]) - self.prompt_length + 1:,}, {' or '.join(names)} forbids all that "
                 "the grammar allows. The answer may be whole already. Lift that option, or allow other answers."
             )
         if score == -np.inf:

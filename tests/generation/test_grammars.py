@@ -203,7 +203,7 @@ def test_a_required_key_need_not_be_listed(pipe):
         ({"schema": {"name": "record", "schema": RECORD}}, "the JSON Schema itself"),
         ({"regex": "a\ud800"}, "regex"),
         ({"grammar": "start: word\nword[temperature=0.1]: /a+/"}, "temperature"),
-        ({"choices": ["a"], "min_new_tokens": 5}, "After 1 tokens, min_new_tokens forbids"),
+        ({"choices": ["a"], "min_new_tokens": 5}, "At token 2, min_new_tokens forbids"),
         ({"choices": ["a"], "min_length": 50, "num_beams": 2}, "min_length forbids"),
         ({"regex": "7{40}", "no_repeat_ngram_size": 1}, "no_repeat_ngram_size forbids"),
         ({"regex": "(?=a)"}, "regex cannot be enforced"),
@@ -238,6 +238,7 @@ def allows(pipe, schema, value):
         ({"pattern": r"^[^-\\]+$"}, '"b', "\\"),
         ({"pattern": r"^\[[^\]]+\]$"}, "[a]", "[]]"),
         ({"format": "time"}, "10:00:59Z", "10:00:60Z"),
+        ({"format": "time"}, "10:00:00.123456789-01:00", "10:00:00.1234567890-01:00"),
         ({"format": "date-time"}, "2024-02-29T10:00:59Z", "2023-02-29T10:00:59Z"),
         ({"format": "date-time"}, "2023-12-31T10:00:59+01:00", "2023-12-31T10:00:60+01:00"),
         ({"items": {"format": "date", "pattern": "^19"}}, ["1904-02-29"], ["1900-02-29"]),
@@ -266,6 +267,11 @@ def test_a_date_is_in_the_calendar(pipe):
     for year in (0, 4, 400, 1900, 1996, 2000, 2023, 2024, 2100):
         for month, day in ((1, 31), (2, 9), (2, 28), (2, 29), (2, 30), (4, 31), (12, 29)):
             assert allows(pipe, {"format": "date"}, f"{year:04}-{month:02}-{day:02}") == exists(year, month, day)
+
+
+def test_there_may_be_thousands_of_choices(pipe):
+    choices = [f"item {number}" for number in range(5000)]
+    assert pipe("Once", choices=choices)["text"] in choices
 
 
 def test_what_a_stop_string_cut_is_not_a_value(pipe):

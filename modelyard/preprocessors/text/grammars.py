@@ -56,9 +56,7 @@ class Lark:
 
     def text_without_start(self, start: str) -> str:
         """Any text that does not begin so, even after empty lines."""
-        name = f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: {ANY_TEXT} & ~(/\\n*/ {quoted(start)} {ANY_TEXT})")
-        return name
+        return self._lexeme(f"{ANY_TEXT} & ~(/\\n*/ {quoted(start)} {ANY_TEXT})")
 
     def schema(self, schema: Mapping[str, Any], name: str = "schema") -> str:
         self._texts.append(text := _as_json(schema, name))
@@ -76,7 +74,7 @@ class Lark:
 
     def choices(self, texts: Sequence[str]) -> str:
         self._texts += texts
-        return f"({' | '.join(map(quoted, texts))})"
+        return self._lexeme(" | ".join(map(quoted, texts)))  # as a rule, it could have only 2,000 alternatives
 
     def grammar(self, source: str) -> str:
         if _TEMPERATURE.search(source):
@@ -93,6 +91,10 @@ class Lark:
 
     def _rule(self, body: str, attributes: str = "") -> str:
         self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {body}")
+        return name
+
+    def _lexeme(self, body: str) -> str:
+        self._rules.append(f"{(name := f'TEXT{len(self._rules)}')}: {body}")
         return name
 
     def _nested(self, kind: str, content: Any) -> str:

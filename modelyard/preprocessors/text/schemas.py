@@ -15,9 +15,10 @@ _CLASS = re.compile(r"\\.|\[(\^)?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\]?", re.DOTALL)  
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = f"({_YEAR}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
-_SECOND = "[0-9Tt-]*:[0-9]{2}:[0-5]"
+_TIME = "[0-9Tt-]*:[0-9]{2}:[0-5][0-9]([.][0-9]{1,9})?[Zz+-]"
 # llguidance's own formats allow the year 0, 29 February in any year, and a 61st second in any minute.
-_FORMAT_STARTS = {"date": f"^{_DAY}", "date-time": f"^{_DAY}{_SECOND}", "time": f"^{_SECOND}"}
+# They also allow any number of decimals, which a small model fills with zeros until the length limit.
+_FORMAT_STARTS = {"date": f"^{_DAY}", "date-time": f"^{_DAY}{_TIME}", "time": f"^{_TIME}"}
 
 
 def tightened(schema: Schema) -> Schema:
