@@ -1,5 +1,6 @@
 """The rule that keeps sequences within a grammar. llguidance says which tokens may come next."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,9 @@ from numpy.typing import NDArray
 
 from modelyard.errors import InputError
 from modelyard.generation.decoder import Logits
+
+# llguidance's own limits count the steps of a mask, and miss an ambiguous grammar whose every step grows slower.
+SECONDS_A_TOKEN, SPARE_SECONDS = 0.005, 0.5  # of the processor's time
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class GrammarRule:
     start: int  # where the constrained text begins
     width: int = 1
     _cursors: list[_Cursor] = field(default_factory=list)
+    _spare: float = SPARE_SECONDS
 
     def __call__(self, tokens: Sequence[int], scores: Logits) -> None:
         if len(tokens) >= self.start:
@@ -59,9 +64,16 @@ class GrammarRule:
         if cursor.read != written:
             if shared < len(cursor.read) and not cursor.matcher.rollback(len(cursor.read) - shared):
                 cursor.matcher, shared = self.matcher.deep_copy(), 0  # some grammars cannot go back
+            started = time.thread_time()
             cursor.matcher.consume_tokens(written[shared:])
+            self._charge(time.thread_time() - started, len(written) - shared)
             cursor.read, cursor.allowed = written, None
         return cursor
+
+    def _charge(self, seconds: float, tokens: int) -> None:
+        self._spare = min(SPARE_SECONDS, self._spare + tokens * SECONDS_A_TOKEN - seconds)
+        if self._spare < 0:
+            raise InputError(f"The grammar is too complex to follow: a token takes it over {SECONDS_A_TOKEN} s.")
 
     def _allowed(self, cursor: _Cursor) -> NDArray[np.bool_]:
         if cursor.allowed is None:
