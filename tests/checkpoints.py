@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, with tokenizers small enough to match."""
 
 import functools
+import re
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -50,6 +51,10 @@ CAUSAL = {
     "qwen3_5_text": {**_LLAMA, **_DELTA, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
 }
 HYBRIDS = ["lfm2", "qwen3_5_text"]
+VISION = {
+    "gemma3": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "qwen3_5": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64},
+}
 
 
 @functools.cache
@@ -96,4 +101,26 @@ def save_causal(folder, model_type="llama", *, seed=0, **settings):
     model = randomize(AutoModelForCausalLM.from_config(config, **attention), seed)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    return model
+
+
+def save_multimodal(folder, model_type):
+    """As `save_causal`, with the names and the further tensors and files that the published checkpoints have."""
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = {**CAUSAL[f"{model_type}_text"], "vocab_size": VOCABULARY_SIZE}
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=VISION[model_type])
+    model = randomize(AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, save_original_format=False)
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true, "size": {"height": 224, "width": 224}}')
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    if model_type == "gemma3":
+        starts = {"language_model": "language_model.model", "vision_tower": "vision_tower.vision_model"}
+        tensors = {re.sub(r"^model\.(\w+)", lambda m: starts.get(m[1], m[1]), name): x for name, x in tensors.items()}
+    else:
+        last = "model.language_model.layers.1."
+        tensors |= {name.replace(last, "mtp.layers.0."): x.clone() for name, x in tensors.items() if last in name}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return model

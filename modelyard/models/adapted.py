@@ -17,7 +17,7 @@ from modelyard.files import read_settings, staged_file, write_json
 from modelyard.hub import LocalFolder, Repository, open_repository
 from modelyard.hub.repository import Header, list_files
 from modelyard.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKEN_TABLE, LoraConfig, adapter_files, plain_name
-from modelyard.models.weights import CONFIG_NAME, header_of, open_tensors, weight_files, with_adapter
+from modelyard.models.weights import CONFIG_NAME, final_tensors, header_of, open_tensors, weight_files
 from modelyard.runtime import graph_cache
 
 _ADAPTER = re.compile(r"adapter_(?:config\.json|model\.\w+)")
@@ -130,7 +130,7 @@ def merged_copy(folder: Path) -> Iterator[Path]:
 
     source = LocalFolder(folder)
     files = [folder / name for name in weight_files(source) if not name.endswith(".json")]
-    readers = with_adapter({name: read for path in files for name, read in open_tensors(path).items()}, folder)
+    readers = final_tensors({name: read for path in files for name, read in open_tensors(path).items()}, folder)
     with graph_cache.scratch(f"merged {folder}") as copy:
         try:
             for path in folder.iterdir():
@@ -179,6 +179,7 @@ def _owners(base: Repository, adapter: Repository | None) -> dict[str, Repositor
 def _adapted_config(base: Mapping[str, Any], adapter: Repository) -> dict[str, Any]:
     """PEFT saves no `config.json`, so a new head and a resized vocabulary show only in the adapter's own files."""
     lora = _config_of(adapter)
+    lora.check_base(base)
     adapter.fetch([CONFIG_NAME])
     own = read_settings(adapter.folder / CONFIG_NAME, optional=True)
     own.pop("quantization_config", None)  # it says how the base was held during training

@@ -44,9 +44,11 @@ class CausalModel(GraphGenerator):
 
     @classmethod
     def read_config(cls, repository: Repository) -> dict[str, Any]:
-        """Of a multimodal checkpoint, the text model is what runs."""
+        """Of a multimodal checkpoint, the text model is what runs. The whole model's end tokens and tie hold for it."""
         config = super().read_config(repository)
-        return config | text if isinstance(text := config.get("text_config"), dict) else config
+        if not isinstance(text := config.get("text_config"), dict):
+            return config
+        return config | text | {key: config[key] for key in ("eos_token_id", "tie_word_embeddings") if config.get(key)}
 
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:

@@ -15,7 +15,7 @@ from modelyard.models.weights import without_prefix
 
 # Nearly every checkpoint names these parts alike, so no architecture has to be asked.
 _HEAD = re.compile(r"(?:.*\.)?(?:lm_head|proj_out|embed_out)\.weight")
-_SENSITIVE = re.compile(r"\.(?:[qkv]_proj|qkv_proj|c_attn|query_key_value)\.")  # in a decoder-only model
+_SENSITIVE = re.compile(r"\.(?:[qkv]_proj|qkv_proj|in_proj_qkv|c_attn|query_key_value)\.")  # in a decoder-only model
 _ENCODER = re.compile(r"(?:^|\.)encoder\.|\.(?:encoder_attn|EncDecAttention)\.[kv]")  # with the keys made from it
 
 _INT8, _INT4 = 1.02, 0.57  # bytes for a weight, with its share of the scales
@@ -31,20 +31,28 @@ def read_tensors(repository: Repository, names: Iterable[str], config: Mapping[s
     return tensors
 
 
+def used_tensors(cls: Any, tensors: Header) -> Header:
+    """Without those that its graphs leave out, such as stored masks or a vision tower."""
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not any(fnmatch.fnmatch(without_prefix(name, cls.weights_prefix), each) for each in cls.unused_weights)
+    }
+
+
+def count_parameters(tensors: Header) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors.values())
+
+
 def torch_footprint(tensors: Header) -> dict[str, int]:
-    count = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    count = count_parameters(tensors)
     return {"fp32": 4 * count, "fp16": 2 * count}
 
 
 def graph_footprint(cls: Any, tensors: Header, *, native: bool) -> dict[str, int]:
     """In bytes, for each precision. A table of tokens is mapped from disk, and counts only as a tied head."""
     tables = [tensor for name, tensor in tensors.items() if TOKEN_TABLE.fullmatch(name)]
-    read = {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not TOKEN_TABLE.fullmatch(name)
-        and not any(fnmatch.fnmatch(without_prefix(name, cls.weights_prefix), each) for each in cls.unused_weights)
-    }
+    read = {name: tensor for name, tensor in used_tensors(cls, tensors).items() if not TOKEN_TABLE.fullmatch(name)}
     if tables and issubclass(cls, Generator | MaskFiller) and not any(map(_HEAD.fullmatch, read)):
         read["lm_head.weight"] = tables[0]
     two_stacks = any(map(_ENCODER.search, read))

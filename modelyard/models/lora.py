@@ -15,23 +15,31 @@ from modelyard.config import Record, check
 from modelyard.errors import ModelError
 from modelyard.files import read_settings
 from modelyard.graphs.graph import Array
+from modelyard.models.stacked_experts import LAYOUTS, Reader, Readers, Stacks
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 TOKEN_TABLE = re.compile(r"(?:.*\.)?(?:embed_tokens|embed_in|shared|tok_embeddings|word_embeddings|wte)\.weight")
 
-Reader = Callable[[], Array]
-Readers = dict[str, Reader]
-
 # PEFT turns a variant on with a key of one of these forms, so one that is newer than this file is refused too.
-_VARIANT = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
+_VARIANT = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication")
 _MERGEABLE = re.compile(r"use_(?:dora|rslora)|(?:astra|corda|eva|loftq|lora_ga|runtime)_config")
 _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica")  # these leave the base's weights alone
+
+_ADVICE = "If PEFT can, save the result of its merge_and_unload(), and load that."
 
 _FACTOR = re.compile(r"(.+)\.(lora_(?:[AB](?=\.weight)|B\.bias|embedding_[AB]|magnitude_vector))(?:\.weight)?")
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _FROZEN = re.compile(r"(?:\.token_adapter)?\.(?:base_layer|original_module)(?=\.)")
 _TRAINED = re.compile(r"\.modules_to_save(?:\.default)?(?=\.)")
+_RENAMED = {  # in checkpoints, and in the modules of today's transformers
+    r"^(?:(?:language_)?model\.)+": "",
+    r"^vision_tower\.vision_model\.": "vision_tower.",
+    r"^embed_out\.": "lm_head.",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+}
 _GENERATES = re.compile(r"LMHeadModel|ForCausalLM|ForConditionalGeneration")
 
 
@@ -46,6 +54,7 @@ class LoraConfig(Record, extra="ignore"):
     alpha_pattern: dict[re.Pattern[str], float] | None = None
     use_rslora: bool = False
     fan_in_fan_out: bool = False
+    target_parameters: list[str] | None = None
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
 
     @classmethod
@@ -62,7 +71,24 @@ class LoraConfig(Record, extra="ignore"):
             raise _unmergeable(path, f"init_lora_weights is {start!r}, which may have changed the base's weights")
         return check(cls, values, origin=str(path), error=ModelError)
 
+    def check_base(self, model: Mapping[str, Any]) -> None:
+        """Only where its layout is known can a parameter that is no layer's weight be changed."""
+        if self.target_parameters and (kind := str(model.get("model_type"))) not in LAYOUTS:
+            raise ModelError(
+                f"The adapter sets target_parameters, which can be merged into {' and '.join(LAYOUTS)}, not {kind}. "
+                f"{_ADVICE}"
+            )
+
+    def target(self, module: str, stored: str) -> str:
+        """What a factor of `module` changes. With both stacks of experts, PEFT wraps the wrapper of the first."""
+        if not (self.target_parameters and module.endswith(".experts")):
+            return module
+        down = ".experts.base_layer." not in stored and any(x.endswith("down_proj") for x in self.target_parameters)
+        return f"{module}.{'down_proj' if down else 'gate_up_proj'}"
+
     def scale(self, module: str, rank: int) -> float:
+        if f"{module}.weight".endswith(tuple(self.target_parameters or ())):
+            module += ".weight"
         overrides = (self.alpha_pattern or {}).items()
         alphas = (alpha for key, alpha in overrides if re.fullmatch(rf"(?:.*\.)?(?:{key.pattern})", module))
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
@@ -89,6 +115,7 @@ class Merge:
     """`readers` are the base's tensors with the adapter's changes. `model` is the checkpoint's `config.json`."""
 
     def __init__(self, base: Readers, adapter: Readers, config: LoraConfig, model: Mapping[str, Any]) -> None:
+        config.check_base(model)
         self.readers = dict(base)
         self._config, self._model = config, model
         self._names = _Names(base)
@@ -100,7 +127,7 @@ class Merge:
         for stored, read in adapter.items():
             name = plain_name(stored)
             if match := _FACTOR.fullmatch(name):
-                factors[match[1]][match[2]] = read
+                factors[config.target(match[1], stored)][match[2]] = read
             elif name.endswith(_ROWS):
                 rows[name.removesuffix(_ROWS)] = read
             elif "lora_" in name:
@@ -109,10 +136,20 @@ class Merge:
                 (self.readers if _FROZEN.search(stored) else trained)[self._names.find(name)] = read
         self._untie({*trained, *(self._names.find(f"{module}.weight") for module in factors)})
         self.readers |= trained
+        stacks = Stacks(base, model)
         for module, parts in factors.items():
-            self._add_product(module, parts)
+            for matrix, its_parts in stacks.factors(module, parts).items():
+                self._add_product(matrix, its_parts, functools.partial(config.scale, module))
         for module, read in rows.items():
             self._replace_rows(module, read)
+        self._widen_experts(base)
+
+    def _widen_experts(self, base: Readers) -> None:
+        """A layer's experts run in one type, and those that were changed are in fp32."""
+        layers = {name: name.partition(".experts.")[0] for name in self.readers if ".experts." in name}
+        changed = {layer for name, layer in layers.items() if self.readers[name] is not base.get(name)}
+        for name in (name for name, layer in layers.items() if layer in changed):
+            self.readers[name] = functools.partial(_in_fp32, self.readers[name])
 
     def _untie(self, changed: Collection[str]) -> None:
         """Training changes one user of a shared table and not the others, so each gets a tensor of its own."""
@@ -127,14 +164,13 @@ class Merge:
         for name in (*tables, *heads):
             self.readers.setdefault(name, self.readers[self._table])
 
-    def _add_product(self, module: str, parts: Readers) -> None:
+    def _add_product(self, module: str, parts: Readers, scale: Callable[[int], float]) -> None:
         is_table = "lora_embedding_A" in parts
         down, up = (parts.get(f"lora_{'embedding_' * is_table}{letter}") for letter in "AB")
         if down is None or up is None:
             raise ModelError(f"The adapter has only {' and '.join(parts)} for {module!r}. Save it again.")
         # PEFT sets this flag for each layer and saves the last, so a GPT-2 adapter's may be wrong.
         flipped = is_table or self._config.fan_in_fan_out or self._model.get("model_type") == "gpt2"
-        scale = functools.partial(self._config.scale, module)
         self._change(f"{module}.weight", _with_product, down, up, scale, flipped, parts.get("lora_magnitude_vector"))
         if bias := parts.get("lora_B.bias"):
             self._change(f"{module}.bias", _with_bias, bias, down, scale)
@@ -169,8 +205,13 @@ class _Names:
 
     @staticmethod
     def _bare(name: str) -> str:
-        name = re.sub(r"^(?:(?:language_)?model\.)+", "", name)
-        return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))  # names from TensorFlow
+        for old, new in _RENAMED.items():
+            name = re.sub(old, new, name)
+        return name
+
+
+def _in_fp32(read: Reader) -> Array:
+    return read().astype(np.float32, copy=False)
 
 
 def _changed(name: str, read: Reader, change: Callable[..., Array], arguments: tuple[Any, ...]) -> Array:
@@ -216,7 +257,4 @@ def _with_rows(table: Array, rows: Reader, indices: list[int]) -> Array:
 
 
 def _unmergeable(path: Path, reason: str) -> ModelError:
-    return ModelError(
-        f"Cannot merge the adapter in {path.parent}: {reason}. "
-        "If PEFT can, save the result of its merge_and_unload(), and load that."
-    )
+    return ModelError(f"Cannot merge the adapter in {path.parent}: {reason}. {_ADVICE}")

@@ -12,7 +12,8 @@ from modelyard.graphs.graph import Array
 from modelyard.hub import Repository
 from modelyard.hub.repository import Header, Tensor
 from modelyard.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LoraConfig, Merge
-from modelyard.models.lora import Readers as Readers
+from modelyard.models.stacked_experts import Readers as Readers
+from modelyard.models.stacked_experts import Stacks
 
 CONFIG_NAME = "config.json"
 
@@ -60,7 +61,7 @@ class Weights(Mapping[str, Array]):
         self._folder = folder
         files = [folder / name for name in names if not name.endswith(".json")]
         self._readers = {
-            without_prefix(key, prefix): read for key, read in with_adapter(self._open(files), folder).items()
+            without_prefix(key, prefix): read for key, read in final_tensors(self._open(files), folder).items()
         }
         self.unread = set(self._readers)
 
@@ -101,14 +102,17 @@ class Weights(Mapping[str, Array]):
         return len(self._readers)
 
 
-def with_adapter(readers: Readers, folder: Path) -> Readers:
+def final_tensors(readers: Readers, folder: Path) -> Readers:
+    """With a matrix for each expert, and the folder's adapter merged."""
+    model = read_settings(folder / CONFIG_NAME, optional=True)
+    readers = Stacks(readers, model).unstacked()
     if not (folder / ADAPTER_CONFIG).exists():
         return readers
     config = LoraConfig.read(folder)
     path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), folder / ADAPTER_WEIGHTS[0])
     if not (adapter := open_tensors(path)):
         raise ModelError(f"{path.resolve()} holds no tensors, so the adapter would change nothing. Save it again.")
-    return Merge(readers, adapter, config, read_settings(folder / CONFIG_NAME)).readers
+    return Merge(readers, adapter, config, model).readers
 
 
 def header_of(repository: Repository, name: str) -> Header:

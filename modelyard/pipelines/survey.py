@@ -1,7 +1,6 @@
 """What loading a model would come to, found without its weights."""
 
 import importlib.util
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from modelyard.errors import ConfigError, require, suggest
 from modelyard.models.adapted import adapter_of
 from modelyard.models.backends.onnx.graph_model import GraphModel, choose_kernels
 from modelyard.models.choice import check_source, choose_model, choose_task
-from modelyard.models.footprint import graph_footprint, read_tensors, torch_footprint
+from modelyard.models.footprint import count_parameters, graph_footprint, read_tensors, torch_footprint, used_tensors
 from modelyard.models.source import Source, name_graph, open_source
 from modelyard.models.weights import weight_files
 from modelyard.pipelines.choice import choose_pipeline, known_task
@@ -79,7 +78,7 @@ def _weigh(source: Source, cls: Any, files: set[str]) -> tuple[str, int | None, 
     if needs_torch and not importlib.util.find_spec("torch"):
         require("torch", extra="torch", purpose=f"Loading {repository.source}")
     tensors = read_tensors(repository, names, source.checkpoint_config)
-    parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    parameters = count_parameters(used_tensors(cls, tensors) if cls.backend_kind == "graphs" else tensors)
     if cls.backend_kind != "graphs":
         return "torch" + ", split over ranks" * (cls.backend_kind == "ranks"), parameters, torch_footprint(tensors)
     kernels = choose_kernels(LoadOptions(**source.options), CPU, exported=False)

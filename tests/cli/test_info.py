@@ -9,7 +9,7 @@ from modelyard.cli import info
 from modelyard.pipelines.survey import survey
 from modelyard.runtime import graph_cache
 from tests.adapters import save_adapter
-from tests.checkpoints import save_causal
+from tests.checkpoints import save_causal, save_multimodal
 from tests.encoder_checkpoints import save_t5
 from tests.headed_checkpoints import save_headed
 
@@ -33,6 +33,14 @@ def test_it_says_what_would_run(cli, tiny_llama, tmp_path):
     assert list(facts(out))[-4:] == ["fp32", "fp16", "int8", "int4"]
     on_torch = facts(cli("info", tiny_llama, "-s", "backend=torch").out)
     assert (on_torch["Backend"], list(on_torch)[-2:]) == ("torch", ["fp32", "fp16"])
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_only_the_text_part_of_a_multimodal_checkpoint_is_counted(model_type, tmp_path):
+    model = save_multimodal(tmp_path, model_type)
+    parameters = {*model.model.language_model.parameters(), *model.lm_head.parameters()}
+    found = survey(str(tmp_path))
+    assert (found.task, found.parameters) == ("text-generation", sum(each.numel() for each in parameters))
 
 
 def test_an_export_and_a_ready_file_have_one_size(cli, tiny_llama, tmp_path):

@@ -9,8 +9,19 @@ import pytest
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, ModelError
 from modelyard.verification import verify
-from tests.checkpoints import CAUSAL, CORPUS, HYBRIDS, VOCABULARY_SIZE, randomize, save_causal, tiny_tokenizer
+from tests.checkpoints import (
+    CAUSAL,
+    CORPUS,
+    HYBRIDS,
+    VISION,
+    VOCABULARY_SIZE,
+    randomize,
+    save_causal,
+    save_multimodal,
+    tiny_tokenizer,
+)
 from tests.generation.helpers import (
+    edit_json,
     edit_weights,
     kl_divergence,
     load,
@@ -30,10 +41,6 @@ LONGROPE = {
         "short_factor": np.linspace(1, 1.5, 8).tolist(),
         "long_factor": np.linspace(1, 9, 8).tolist(),
     },
-}
-VISION = {
-    "gemma3": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
-    "qwen3_5": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64},
 }
 
 
@@ -76,17 +83,39 @@ def test_longrope_changes_its_factors_as_a_sequence_outgrows_the_original_contex
 
 @pytest.mark.parametrize("model_type", VISION)
 def test_the_text_part_of_a_multimodal_checkpoint_loads(tmp_path, model_type):
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-    text = {**CAUSAL[f"{model_type}_text"], "vocab_size": VOCABULARY_SIZE}
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=VISION[model_type])
-    reference, ids = randomize(AutoModelForImageTextToText.from_config(config)), random_tokens(40)
-    tiny_tokenizer().save_pretrained(tmp_path)
-    for original in (True, False):
-        reference.save_pretrained(tmp_path, save_original_format=original)
-        pipe = build_pipeline(model=tmp_path, device="cpu")
+    reference, ids = save_multimodal(tmp_path / "published", model_type), random_tokens(40)
+    for name, original in {"saved": True, "renamed": False}.items():
+        reference.save_pretrained(tmp_path / name, save_original_format=original)
+        tiny_tokenizer().save_pretrained(tmp_path / name)
+    for name in ("saved", "renamed", "published"):
+        pipe = build_pipeline(model=tmp_path / name, device="cpu")
+        assert (pipe.task, pipe.model.backend_kind) == ("text-generation", "graphs")
         np.testing.assert_allclose(pipe.model.logits(ids), reference_logits(reference, ids), atol=2e-4)
     assert verify(pipe).passed
+
+
+def test_the_whole_models_end_tokens_and_tie_come_before_those_of_its_text_part(tmp_path):
+    reference, prompt = save_multimodal(tmp_path, "gemma3"), tiny_tokenizer().encode(CORPUS[0])
+    tokens = greedy_without_cache(reference, prompt, 6)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    edit_json(tmp_path / "config.json", eos_token_id=[1, tokens[-1]], text_config=text | {"tie_word_embeddings": False})
+    (tmp_path / "generation_config.json").unlink()
+    assert load(tmp_path)(CORPUS[0], max_new_tokens=12)["token_ids"] == tokens[: tokens.index(tokens[-1])]
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
+def test_experts_that_are_stored_in_stacks_give_the_same_logits(tmp_path, model_type, kernels):
+    model, ids = save_causal(tmp_path / "apart", model_type).bfloat16(), random_tokens(20)
+    model.save_pretrained(tmp_path / "apart")
+    model.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    tiny_tokenizer().save_pretrained(tmp_path / "stacked")
+    assert b"experts.gate_up_proj" in (tmp_path / "stacked" / "model.safetensors").read_bytes()
+    for precision in ("fp32", "int8"):
+        apart, stacked = (load(tmp_path / name, kernels=kernels, precision=precision) for name in ("apart", "stacked"))
+        np.testing.assert_array_equal(stacked.model.logits(ids), apart.model.logits(ids))
+    edit_json(tmp_path / "stacked" / "config.json", num_local_experts=3, num_experts=3)
+    with pytest.raises(ModelError, match=r"features where config\.json implies 3"):
+        load(tmp_path / "stacked", kernels=kernels)
 
 
 @pytest.mark.parametrize("model_type", [*HYBRIDS, "gemma3_text"])
@@ -166,7 +195,7 @@ def reduced(config):
     """The same keys, with smaller sizes. Whatever depends on a head's size is kept."""
     if "text_config" in config:
         return {**config, "text_config": reduced(config["text_config"])}
-    size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    size = config.get("head_dim") or config["hidden_size"] // config.get("num_attention_heads", 32)
     layers = 6
     sizes = {"hidden_size": 2 * size, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": layers}
     sizes |= {"intermediate_size": 64, "moe_intermediate_size": 32, "block_ff_dim": 64, "num_experts": 8}
@@ -178,21 +207,23 @@ def reduced(config):
 
 
 def assert_accepted(folder, published):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    config = reduced(published)
+    config, auto_class = reduced(published), AutoModelForCausalLM
     if vision := VISION.get(config["model_type"]):
-        config["vision_config"] |= vision
+        config["vision_config"] = config["vision_config"] | vision
+        auto_class = AutoModelForImageTextToText
     folder.mkdir()
     (folder / "config.json").write_text(text := json.dumps(config))
-    made = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype="float32")
-    randomize(made).save_pretrained(folder)
+    made = auto_class.from_config(AutoConfig.from_pretrained(folder), dtype="float32")
+    randomize(made).bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     (folder / "config.json").write_text(text)
     ids, reference = random_tokens(40), reference_model(folder)
     reference.set_attn_implementation("eager")
     expected = reference_logits(reference, ids)
-    np.testing.assert_allclose(load(folder).model.logits(ids), expected, atol=2e-3 * np.abs(expected).max())
+    found = load(folder, backend="onnx").model.logits(ids)
+    np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max(), err_msg=folder.name)
 
 
 @pytest.mark.real

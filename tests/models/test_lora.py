@@ -14,9 +14,9 @@ from modelyard.errors import ConfigError, HubError, ModelError
 from modelyard.runtime import graph_cache
 from modelyard.verification import verify
 from tests.adapters import save_adapter
-from tests.checkpoints import VOCABULARY_SIZE, save_causal, tiny_tokenizer
+from tests.checkpoints import VOCABULARY_SIZE, save_causal, save_multimodal, tiny_tokenizer
 from tests.encoder_checkpoints import dense, save_bert, save_sentence_files, save_t5
-from tests.generation.helpers import edit_json
+from tests.generation.helpers import edit_json, reference_model
 from tests.headed_checkpoints import ANSWER, CLASSIFY, FILL, HEADS, TAG, reference_output, save_headed
 from tests.isolation import run_python
 from tests.single_file.whispers import save_whisper, sound
@@ -82,6 +82,9 @@ def adapter(trained, tmp_path):
         ("qwen2", {"target_modules": ATTENTION, "bias": "all", "layers_to_transform": [1]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+        ("phi3", {"target_modules": "all-linear", "use_dora": True}),
+        ("gpt_neox", {"target_modules": ["query_key_value", "lm_head"]}),
+        ("lfm2", {"target_modules": "all-linear"}),
     ],
     ids=str,
 )
@@ -91,6 +94,55 @@ def test_a_decoder_gives_the_merged_models_tokens(model_type, settings, tmp_path
     with load(tmp_path / "lora") as pipe:
         assert ours(pipe) == theirs(merged) != theirs(base)
         assert_same_logits(pipe, merged)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_an_adapter_on_a_multimodal_checkpoint_may_also_change_its_vision_tower(model_type, tmp_path):
+    base = save_multimodal(tmp_path / "base", model_type)
+    model = save_adapter(
+        tmp_path / "lora", tmp_path / "base", "AutoModelForImageTextToText", target_modules="all-linear"
+    )
+    merged = model.merge_and_unload()
+    with load(tmp_path / "lora") as pipe:
+        assert ours(pipe) == theirs(merged) != theirs(base)
+        assert_same_logits(pipe, merged)
+        assert verify(pipe).passed
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stacked", "settings"),
+    [
+        ("mixtral", False, {"target_modules": "all-linear"}),
+        ("mixtral", True, {"target_modules": ["w2"], "modules_to_save": ["gate"]}),
+        ("qwen3_moe", False, {"target_modules": ["gate_proj", "up_proj"], "use_rslora": True}),
+        ("qwen3_moe", True, {"target_modules": "all-linear", "alpha_pattern": {"down_proj": 20, "gate.weight": 2}}),
+    ],
+    ids=str,
+)
+def test_an_adapter_on_experts_gives_the_merged_models_logits(model_type, stacked, settings, tmp_path):
+    base = save_causal(tmp_path / "base", model_type).bfloat16()
+    base.save_pretrained(tmp_path / "base", save_original_format=not stacked)
+    merged = save_adapter(tmp_path / "lora", tmp_path / "base", **settings).merge_and_unload()
+    for backend in ("onnx", "torch"):
+        with load(tmp_path / "lora", backend=backend, precision="fp32") as pipe:
+            assert_same_logits(pipe, merged)
+
+
+def test_an_adapter_from_before_experts_were_stacked_may_change_only_some_of_them(tmp_path):
+    base = save_causal(tmp_path / "base", "mixtral").bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    save_adapter(tmp_path / "lora", tmp_path / "base", target_modules=ATTENTION)
+    down, up, name = torch.randn(4, 128) / 9, torch.randn(64, 4), "model.layers.1.block_sparse_moe.experts"
+    factors = {
+        f"base_model.model.{name}.{n}.w2.lora_{k}.weight": x.clone()
+        for k, x in (("A", down), ("B", up))
+        for n in (1, 2)
+    }
+    save_file(factors, tmp_path / "lora" / "adapter_model.safetensors")
+    base = reference_model(tmp_path / "base")
+    base.model.layers[1].mlp.experts.down_proj.data[1:3] += up @ down * 6 / 4
+    with load(tmp_path / "lora") as pipe:
+        assert_same_logits(pipe, base)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
-from modelyard.models import lora, rope
+from modelyard.models import lora, rope, stacked_experts
 from modelyard.models.adapted import Adapted, adapter_of
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
@@ -256,7 +256,8 @@ def _on_hub(repository: Repository) -> dict[str, Any]:
 
 
 def _code_digest(classes: Iterable[type]) -> str:
-    files = [*sorted(Path(graphs.__file__).parent.rglob("*.py")), Path(lora.__file__), Path(rope.__file__)]
+    files = sorted(Path(graphs.__file__).parent.rglob("*.py"))
+    files += [Path(str(module.__file__)) for module in (lora, rope, stacked_experts)]
     digest = hashlib.sha256()
     for base in classes:
         path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
