@@ -140,6 +140,19 @@ class FrameBatch(Batch):
         return self.graph.op("Flatten", x, axis=2, width=x.width)
 
 
+class SingleBatch(FrameBatch):
+    """One row of any length."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def sequences(self, x: Value) -> Value:
+        return self.pad(self.graph.op("Shape", x, dtype=np.int64, end=1).cast(np.int32))
+
+    def pad(self, x: Value) -> Value:
+        return self.graph.op("Unsqueeze", x, self.graph.ints([0]), width=x.width)
+
+
 class DecoderBatch(Batch):
     """Rows that each add some tokens to their own cache. docs/export.md gives the signature."""
 

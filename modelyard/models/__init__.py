@@ -12,6 +12,7 @@ from modelyard.models.heads import Backbone, Head, register_encoder
 from modelyard.models.image_encoder import ImageBackbone, ImageFeatures, ImageHead
 from modelyard.models.image_protocols import ImageClassifier, ImageEncoder
 from modelyard.models.protocols import (
+    CtcModel,
     Encoder,
     Generator,
     MaskFiller,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Backbone",
     "CausalModel",
+    "CtcModel",
     "Encoder",
     "EncoderDecoderModel",
     "EncoderModel",

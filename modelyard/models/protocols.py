@@ -223,6 +223,27 @@ class SpeechGenerator(Generator):
         raise NotImplementedError
 
 
+class CtcModel(Checkpoint):
+    """Labels each frame of a clip with a piece of text, or with a blank."""
+
+    described_as = "a speech model with a CTC head"
+    head_suffix = "ForCTC"
+
+    @property
+    def frame_step(self) -> int:
+        """The samples from one frame's start to the next."""
+        raise NotImplementedError
+
+    @property
+    def frame_size(self) -> int:
+        """The samples in a frame, and so in the shortest clip."""
+        raise NotImplementedError
+
+    def frame_logits(self, samples: Array) -> Array:
+        """From one clip's scaled samples to [frames, labels]."""
+        raise NotImplementedError
+
+
 def check_finite(output: Array) -> None:
     if not np.isfinite(output).all():
         raise ModelError("The encoder's output is not finite. Its weights are damaged, or overflow in this precision.")

@@ -66,8 +66,8 @@ def build_pipeline(
     found = _find_model(_model_section(user, model, loading, asked or user.task), origin)
     task = task or _task_of(found)
     folder = found.folder if found.folder.serves(task) else FolderConfig()
-    if _runs_onnx(found, task):
-        folder = folder.model_copy(update={"pipeline": {"type": ONNX_TYPE, **folder.pipeline}})
+    if kind := _pipeline_for(found, task):
+        folder = folder.model_copy(update={"pipeline": {"type": kind, **folder.pipeline}})
     implied = task_named(task).options_in
     folder = folder.model_copy(update={"pipeline": {**implied(folder.task), **folder.pipeline}})
     levels = Level(implied(user.task) | user.pipeline, origin), Level(implied(asked) | keywords, _ARGUMENTS, "")
@@ -159,6 +159,16 @@ def _task_of(found: _Found) -> str | None:
     entry = MODELS.entry_of(type(found.model))
     task = choose_task(found.source) if found.source else entry.group if entry else None
     return task and known_task(task)
+
+
+def _pipeline_for(found: _Found, task: str | None) -> str | None:
+    """The pipeline that the model calls for, if the task's own does not have its protocol."""
+    if _runs_onnx(found, task):
+        return ONNX_TYPE
+    model = MODELS.get(found.source.model_type(task), task) if found.source else type(found.model)
+    protocols = {name: getattr(cls, "model_protocol", None) for name, cls in PIPELINES.modules.get(task or "", {}).items()}
+    able = [name for name, each in protocols.items() if each and isinstance(model, type) and issubclass(model, each)]
+    return able[0] if able and protocols.get(task or "") and task not in able else None
 
 
 def _runs_onnx(found: _Found, task: str | None) -> bool:
