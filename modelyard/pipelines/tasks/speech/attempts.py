@@ -128,10 +128,13 @@ class Writer:
         return language, float(np.exp(logprobs[controls.no_speech]))
 
     async def attempt(
-        self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int
+        self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int, said: Sequence[int] = ()
     ) -> Attempt:
+        """`said` is text that the window is known to begin with. The attempt has what follows it."""
         options, controls, timestamps = self.options, self.controls, bool(self.options.timestamps)
         prompt = controls.prompt(language, translate=options.translate, timestamps=timestamps, context=context)
+        opening = [controls.first_time] * timestamps + list(said) if said else []
+        prompt += opening
         most, least = options.compression_ratio_threshold or np.inf, options.logprob_threshold
 
         def stuck(tokens: Sequence[int]) -> bool:
@@ -139,22 +142,23 @@ class Writer:
             return len(written) % _LOOP_CHECK == 0 and self._compression_ratio(written) > most
 
         stops = stuck if len(options.temperature) > 1 else None
-        request = Request(prompt, self._search(temperature), self.model.max_positions, stops=stops, context=states)
+        search = self._search(temperature, begun=bool(said))
+        request = Request(prompt, search, self.model.max_positions, stops=stops, context=states)
         if timestamps:
-            request.search.rules.append(TimestampRule(controls, len(prompt), go_on_until))
+            request.search.rules.append(TimestampRule(controls, len(prompt) - len(opening), go_on_until))
         # A loop is very likely to the model, and so would beat the samples that escaped it.
         tokens, reason, score = min(await request, key=lambda each: self._compression_ratio(each.tokens) > most)
         ratio = self._compression_ratio(tokens)
         loops, unlikely = ratio > most, least is not None and score < least
         return Attempt(tokens, reason == "stop" and not loops, temperature, score, ratio, loops, unlikely)
 
-    def _search(self, temperature: float) -> GenerationOptions:
+    def _search(self, temperature: float, *, begun: bool) -> GenerationOptions:
         options, checkpoint = self.options, self.model.generation_defaults
         return GenerationOptions(
             max_length=self.model.max_positions,
             eos_token_id=(self.controls.end,),
             suppress_tokens=checkpoint.get("suppress_tokens", ()),
-            begin_suppress_tokens=checkpoint.get("begin_suppress_tokens", ()),
+            begin_suppress_tokens=() if begun else checkpoint.get("begin_suppress_tokens", ()),
             repetition_penalty=options.repetition_penalty,
             no_repeat_ngram_size=options.no_repeat_ngram_size,
             temperature=temperature,

@@ -1,6 +1,6 @@
 """From a recording to its text: `Transcript` cuts it into windows, and `Listener` decides what was said in each."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any, TypedDict
 
 from modelyard.errors import InputError
@@ -32,7 +32,7 @@ class Transcript(Job):
         self, recording: Recording, listener: "Listener", engine: Engine, size: int, options: SpeechOptions
     ) -> None:
         # Trimming keeps times right, but changes what the model writes. Without times, a clip gives the exact tokens.
-        pieces = windows(_limited(recording, options.max_duration), size, whole_clips=not options.timestamps)
+        pieces = windows(limited(recording, options.max_duration), size, whole_clips=not options.timestamps)
         super().__init__(engine, self._recognise, pieces)
         self._recording, self._listener = recording, listener
         self.text = ""
@@ -61,7 +61,7 @@ class Transcript(Job):
         self._recording.blocks.close()
 
 
-def _limited(recording: Recording, seconds: float | None) -> Iterator[Samples]:
+def limited(recording: Recording, seconds: float | None) -> Generator[Samples]:
     """A stated length is refused at once. A file may also state none, or a false one."""
     count, stated = 0, 0 if recording.guessed else recording.duration or 0
     for block in recording.blocks:

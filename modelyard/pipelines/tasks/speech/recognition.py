@@ -10,10 +10,12 @@ from typing import Any, cast
 
 from modelyard.errors import ModelError, warn
 from modelyard.models.protocols import SpeechGenerator
-from modelyard.pipelines import Check, Pipeline, Reference
+from modelyard.pipelines import Check, Reference
 from modelyard.pipelines.batching import progress
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
+from modelyard.pipelines.tasks.speech.continuing import WhisperHearer
 from modelyard.pipelines.tasks.speech.listener import Context, Listener, Transcript
+from modelyard.pipelines.tasks.speech.live import LivePipeline
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
 from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording
@@ -34,7 +36,7 @@ WINDOWS_AT_ONCE = 8
     priority=3,
     keywords=("asr", "speech-to-text", "transcri", "whisper", "stt", "subtitle"),
 )
-class SpeechRecognitionPipeline(Pipeline):
+class SpeechRecognitionPipeline(LivePipeline):
     Options = SpeechOptions
     default_preprocessor = AudioPreprocessor
     model_protocol = SpeechGenerator
@@ -72,6 +74,9 @@ class SpeechRecognitionPipeline(Pipeline):
                     yield {**chunk, "segments": now.segments[count:], "duration": inputs.duration}
                     text, count, position = now.text, len(now.segments), now.position
                     ahead = min(2 * ahead, batch_size)
+
+    def hearer(self, options: SpeechOptions) -> WhisperHearer:
+        return WhisperHearer(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)
 
     def reference_checks(self, reference: Reference) -> Iterator[Check]:
         return compare_speech(self, reference)

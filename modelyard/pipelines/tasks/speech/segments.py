@@ -60,8 +60,8 @@ def spans_of(tokens: Sequence[int], controls: Controls) -> list[Span]:
 
 def segment_of(span: Span, text: str, window: Window, attempt: Attempt, no_speech: float) -> Segment:
     return {
-        "start": _seconds(window, span.start),
-        "end": _seconds(window, span.end),
+        "start": seconds_at(window, span.start),
+        "end": seconds_at(window, span.end),
         "text": text,
         "token_ids": span.tokens,
         "temperature": attempt.temperature,
@@ -77,18 +77,14 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
     for segment in segments:
         groups.append(split_words(segment["token_ids"], writer.tokenizer.decode, len(text), spaced=spaced))
         text += segment["token_ids"]
-    prompt = writer.controls.prompt(language, translate=writer.options.translate, timestamps=False)
-    scores, logits = writer.model.alignment(states, prompt + text)
-    first, frames = len(prompt) - 1, len(window.samples) // FRAME
-    starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
-    time_words([word for group in groups for word in group], text, starts, logits[first:-1, : writer.controls.end])
+    align([word for group in groups for word in group], text, window, writer, states, language)
 
     for segment, group in zip(segments, groups, strict=True):
         segment["words"] = words = [
             Word(
                 word=word.text.strip(),
-                start=_seconds(window, word.start),
-                end=_seconds(window, word.end),
+                start=seconds_at(window, word.start),
+                end=seconds_at(window, word.end),
                 probability=word.probability,
             )
             for word in group
@@ -96,7 +92,16 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
         segment["start"], segment["end"] = words[0]["start"], words[-1]["end"]
 
 
-def _seconds(window: Window, frame: int | None) -> float:
+def align(words: Sequence["Spoken"], text: list[int], window: Window, writer: Writer, states: Any, language: str) -> None:
+    """Give times to the words of `text`, which is all that was said in `window`."""
+    prompt = writer.controls.prompt(language, translate=writer.options.translate, timestamps=False)
+    scores, logits = writer.model.alignment(states, prompt + text)
+    first, frames = len(prompt) - 1, len(window.samples) // FRAME
+    starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
+    time_words(words, text, starts, logits[first:-1, : writer.controls.end])
+
+
+def seconds_at(window: Window, frame: int | None) -> float:
     """A time in the recording, in whole milliseconds, and never past the window's end."""
     place = len(window.samples) if frame is None else min(frame * FRAME, len(window.samples))
     return (window.offset + place) * 1000 // RATE / 1000

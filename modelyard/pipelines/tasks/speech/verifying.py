@@ -37,7 +37,7 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
     yield Check("token ids", real == reference.tokenizer(list(reference.texts), add_special_tokens=False)["input_ids"])
 
     size, whisper = log_mel.chunk_length * RATE, reference.load("AutoModelForSpeechSeq2Seq")
-    clips = [pipe.preprocessor(each).head(size) for each in reference.files] or [_hum(size)]
+    clips = [pipe.preprocessor(each).head(size) for each in reference.files] or [hum(size)]
     clips.append(clips[0][:_CLIP])
     with reference.running():
         extract = reference.transformers.WhisperFeatureExtractor.from_pretrained(reference.folder)
@@ -77,7 +77,7 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
         yield Check.equal("transcript", transcribes_alike, True)
 
 
-def _hum(size: int) -> Samples:
+def hum(size: int) -> Samples:
     """The harmonics of a wavering voice, in syllables, over noise that reaches every band."""
     seconds = np.arange(size) / RATE
     phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * seconds)) / RATE

@@ -1,0 +1,202 @@
+"""Live recognition: the latest seconds are heard again whenever more audio has come, and words that hold are final.
+
+The window keeps a few final words at its start. The model only adds to those, so a cut neither loses nor doubles one.
+"""
+
+import contextlib
+import re
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from modelyard.errors import ConfigError
+from modelyard.pipelines import Pipeline
+from modelyard.pipelines.items import is_one_input
+from modelyard.pipelines.tasks.speech.listener import limited
+from modelyard.pipelines.tasks.speech.options import SpeechOptions
+from modelyard.pipelines.tasks.speech.segments import Segment
+from modelyard.pipelines.tasks.speech.sentences import Heard, segment_of_words, sentences_of, text_of
+from modelyard.preprocessors.audio import FRAME, RATE, Recording, Window
+from modelyard.preprocessors.audio.backlog import Backlog
+
+# In seconds:
+_STEP = 1  # of new audio, for each hearing
+_WHOLE = 0.4  # after a word that two hearings agree on, or it may be the start of a longer one
+_SETTLED = 2.5  # after a word that is final even though they do not agree
+_PAUSE = 1.5  # after the last word, at which the window starts afresh
+_WORDLESS = 5  # that are kept of sound in which no word was found
+_MARGIN = 0.5  # of silence before speech
+
+
+class Hearer(Protocol):
+    size: int
+    """The most samples that it hears at once."""
+
+    context: float
+    """The most seconds of final words that it is worth hearing again."""
+
+    @property
+    def language(self) -> str | None: ...
+
+    def words_after(self, window: Window, final: Sequence[Heard]) -> list[Heard]:
+        """The words that follow `final`, with which the window begins."""
+
+    def is_sure(self, window: Window) -> bool:
+        """Whether it has heard enough for any word to be final."""
+
+    def keep(self, words: Sequence[Heard]) -> None:
+        """Learn that these are final."""
+
+    def pass_over(self, words: Sequence[Heard]) -> None:
+        """Learn that these have left the window."""
+
+
+class LivePipeline(Pipeline):
+    """Gives a speech pipeline `stream_generate(..., live=True)`."""
+
+    def hearer(self, options: SpeechOptions) -> Hearer:
+        raise NotImplementedError
+
+    def stream_generate(self, inputs: Any, *, live: bool = False, **options: Any) -> Generator[Any]:
+        """With `live`, `inputs` is a pipe or an iterable of sample blocks, and text comes within seconds.
+
+        A chunk's `delta` is then final, and its `pending` is the text after it, which may still change.
+        """
+        if not isinstance(live, bool):
+            raise ConfigError(f"{self.task}: 'live' is {live!r:.50}: should be true or false.")
+        if not live:
+            return super().stream_generate(inputs, **options)
+        call = self._plan(options)
+        checked = {**call.preprocess, **call.forward, **call.stream}["options"]
+        recording = self.preprocess(inputs if is_one_input(inputs) else iter(inputs), **call.preprocess)
+        return self._chunks(Live(self.hearer(checked), checked).chunks(recording), call)
+
+
+class Live:
+    def __init__(self, hearer: Hearer, options: SpeechOptions) -> None:
+        self._hearer, self._options = hearer, options
+        self._window = Window(0, np.zeros(0, np.float32))
+        self._final: list[Heard] = []  # those in the window
+        self._pending: list[Heard] = []
+        self._open: list[Heard] = []  # final, and in no segment yet
+        self._reached = 0.0  # the end of the last final word
+        self._text = ""
+        self._segments: list[Segment] = []
+
+    def chunks(self, recording: Recording) -> Iterator[dict[str, Any]]:
+        """A hearing takes all the audio that has come and fits, so a slow machine takes fewer and longer steps."""
+        with contextlib.closing(Backlog(limited(recording, self._options.max_duration))) as backlog:
+            ended = False
+            while not ended:
+                known, count, (offset, before) = len(self._text), len(self._segments), self._window
+                samples, ended = backlog.take(_STEP * RATE, self._hearer.size - len(before))
+                self._window = Window(offset, np.concatenate([before, samples]))
+                if ended:
+                    self._finish()
+                else:
+                    self._step()
+                pending = text_of(self._pending)
+                chunk = {
+                    "delta": self._text[known:],
+                    "pending": pending if self._text else pending.lstrip(),
+                    "text": self._text,
+                    "position": self._window.end,
+                    "language": self._hearer.language,
+                    "segments": self._segments[count:],
+                    "duration": None,
+                }
+                whole = ended and not backlog.error
+                yield chunk | {"segments": self._segments, "duration": self._window.end} if whole else chunk
+            if backlog.error:
+                raise backlog.error
+
+    def _step(self) -> None:
+        words, end = self._hear(), self._window.end
+        full = len(self._window.samples) > self._hearer.size - _STEP * RATE
+        agreed = _agreeing(self._pending, words)
+        count = sum(word.end <= end - (_WHOLE if place < agreed else _SETTLED) for place, word in enumerate(words))
+        count *= full or self._hearer.is_sure(self._window)
+        self._settle(words[:count])
+        self._pending = words[count:]
+
+        if not words and not self._final:
+            self._cut(end - _WORDLESS)
+        elif not words and end - self._reached > _PAUSE:
+            self._start_afresh()
+        elif self._final and self._reached - self._window.start > self._hearer.context:
+            self._cut(self._best_cut())
+        if len(self._window.samples) > self._hearer.size - _STEP * RATE:  # whatever was heard, there must be room
+            self._start_afresh()
+            self._cut(end - self._hearer.size / RATE + _STEP)
+
+    def _finish(self) -> None:
+        """Nothing more will come. A model may stop before the speech does, and then the rest is heard again."""
+        while True:
+            start, words = self._window.start, self._hear()
+            self._settle(words)
+            remains = self._window.start + self._window.speech_remains_until() * FRAME / RATE if self._final else 0
+            self._start_afresh()
+            if remains <= self._reached or self._window.start < start + _STEP:
+                break
+        self._pending = []
+
+    def _hear(self) -> list[Heard]:
+        if not self._final:
+            sound = np.flatnonzero(self._window.sounding())
+            self._cut((self._window.start + sound[0] * FRAME / RATE if len(sound) else self._window.end) - _MARGIN)
+            if not len(sound):
+                return []
+        words, reached = [], self._reached
+        for word in self._hearer.words_after(self._window, self._final):
+            start, reached = max(word.start, reached), max(word.end, reached)
+            words.append(word._replace(start=start, end=reached))
+        return words
+
+    def _settle(self, words: list[Heard]) -> None:
+        if not words:
+            return
+        self._hearer.keep(words)
+        self._final += words
+        self._reached = words[-1].end
+        self._text += text_of(words) if self._text else text_of(words).lstrip()
+        *closed, self._open = sentences_of(self._open + words)
+        self._close(closed)
+
+    def _close(self, sentences: list[list[Heard]]) -> None:
+        timed = self._options.timestamps == "word"
+        self._segments += [segment_of_words(words, timed=timed) for words in sentences if words]
+
+    def _best_cut(self) -> float:
+        """Before a final word, with some left after it: at a sentence's start if there is one, or the longest gap."""
+        earliest, latest = (self._reached - share * self._hearer.context for share in (0.75, 0.25))
+        pairs = [pair for pair in zip(self._final, self._final[1:], strict=False) if pair[1].start >= earliest]
+        if not pairs:
+            return self._final[-1].start
+        pairs = [pair for pair in pairs if pair[1].start <= latest] or pairs[:1]
+        before, after = max(pairs, key=lambda pair: (pair[0].ends_sentence, pair[1].start - pair[0].end))
+        return max((before.end + after.start) / 2, after.start - _MARGIN)
+
+    def _start_afresh(self) -> None:
+        """Leave all the final words behind. A word's end is not exact, so the cut is at the quietest place near it."""
+        self._close([self._open])
+        self._open = []
+        if self._final:
+            self._hearer.pass_over(self._final)
+            self._final = []
+            self._cut(self._reached)
+            near = self._window.part(0, round(2 * _MARGIN * RATE))
+            self._cut(near.start + near.pause(0, 0.6) / RATE if len(near.samples) > 10 * FRAME else near.start)
+
+    def _cut(self, time: float) -> None:
+        place = round(time * RATE) - self._window.offset
+        self._window = self._window.part(min(max(place, 0), len(self._window.samples)))
+        gone = sum(word.start < time for word in self._final)
+        self._hearer.pass_over(self._final[:gone])
+        del self._final[:gone]
+
+
+def _agreeing(earlier: Sequence[Heard], later: Sequence[Heard]) -> int:
+    """How many words two hearings begin with, whatever their case and punctuation."""
+    plain = ([re.sub(r"\W", "", word.text).casefold() for word in words] for words in (earlier, later))
+    return [*(a == b for a, b in zip(*plain, strict=False)), False].index(False)
