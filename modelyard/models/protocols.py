@@ -222,6 +222,11 @@ class SpeechGenerator(Generator):
         """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
         raise NotImplementedError
 
+    def logits_in_parts(self, hidden_states: Array, token: int, parts: Sequence[range]) -> Logits:
+        """For each range of a window's frames, the logits after one token that attends to those alone."""
+        frames = len(hidden_states)
+        return np.concatenate([self.logits([token], hidden_states[np.resize(part, frames)]) for part in parts])
+
 
 def check_finite(output: Array) -> None:
     if not np.isfinite(output).all():

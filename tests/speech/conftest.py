@@ -43,4 +43,5 @@ def scripted(full_length, script, monkeypatch):
     monkeypatch.setattr(LogMel, "__call__", lambda _, samples: samples)
     monkeypatch.setattr(full_length.model, "hidden_states", lambda samples: samples)
     monkeypatch.setattr(full_length.model, "engine", Engine(script))
+    monkeypatch.setattr(full_length.model, "logits_in_parts", script.logits_in_parts)
     return full_length

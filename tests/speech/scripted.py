@@ -76,6 +76,10 @@ class Script:
         rows = [self.logits_for(feed.slot, feed.tokens, feed.logit_count) for feed in feeds]
         return np.array([row for row, feed in zip(rows, feeds, strict=True) if feed.logit_count], np.float32)
 
+    def logits_in_parts(self, samples, token, parts):
+        slots = self.open([samples[part.start * _FRAME : part.stop * _FRAME] for part in parts])
+        return np.array([self.logits_for(slot, [token], 1) for slot in slots], np.float32)
+
     def logits_for(self, slot, fed, wanted):
         slot["tokens"] = tokens = [*slot["tokens"], *fed]
         self.longest = max(self.longest, len(tokens))
@@ -84,7 +88,10 @@ class Script:
             return logits
         if tokens == [ID["startoftranscript"]]:
             chance = self.no_speech(slot["samples"])
-            logits[[ID["nospeech"], ID[self.language(slot["samples"])]]] = np.log([chance, 1 - chance])
+            heard = self.language(slot["samples"])
+            for code, share in ({heard: 1} if isinstance(heard, str) else heard).items():
+                logits[ID[code]] = np.log(share * (1 - chance))
+            logits[ID["nospeech"]] = np.log(chance)
             return logits
         if "line" not in slot:
             self.hearings.append(hearing := Hearing(slot["samples"], tokens))

@@ -89,7 +89,8 @@ def test_the_language_comes_from_the_first_speech_and_stays(scripted, script, be
     languages = iter(["de", "fr", "es"])
     script.no_speech = lambda samples: 0.01 if samples.max() > 0.2 else 0.9
     script.language = lambda samples: next(languages) if samples.max() > 0.2 else "en"
-    result = scripted(np.concatenate([before, beeps(range(60))]))
+    with pytest.warns(ModelyardWarning, match="changes language"):
+        result = scripted(np.concatenate([before, beeps(range(60))]))
     assert (result["language"], result["text"], result["segments"][0]["start"]) == ("de", words(range(60)), 40)
     assert {hearing.prompt[1] for hearing in script.hearings} == {ID["de"]}
 

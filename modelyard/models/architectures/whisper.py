@@ -152,12 +152,26 @@ class Whisper(SpeechGenerator, GraphGenerator):
         return encoded
 
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
-        memory, heads = self._session("memory"), self.settings.decoder_heads
-        cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
+        cross, heads = self._cross(hidden_states), self.settings.decoder_heads
         logits, queries = self._read(tokens, hidden_states, cross)
         queries = queries.reshape(len(tokens), -1, heads.count, heads.size).astype(np.float32) * heads.score_scale
         scores = [queries[:, layer, head] @ cross[f"cross.{layer}.key"][0, head].T for layer, head in self._aligned]
         return np.stack(scores), logits
+
+    def logits_in_parts(self, hidden_states: Array, token: int, parts: Sequence[range]) -> Logits:
+        if self.kernels != "native":  # a portable graph attends to whole windows alone
+            return super().logits_in_parts(hidden_states, token, parts)
+        cross = self._cross(hidden_states).values()
+
+        def encode(sources: Sequence[range]) -> Iterator[list[Array]]:
+            return ([tensor[0, :, part.start : part.stop] for tensor in cross] for part in sources)
+
+        decoder = PagedDecoder(self._session("decoder"), self._budget, encode)
+        return decoder.step([Feed(slot, [token], 1) for slot in decoder.open(parts)])
+
+    def _cross(self, hidden_states: Array) -> dict[str, Array]:
+        memory = self._session("memory")
+        return dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
 
     def _read(self, tokens: Sequence[int], hidden_states: Array, cross: Mapping[str, Array]) -> list[Array]:
         """The logits and the queries to the encoder, in one pass and apart from the engine."""

@@ -9,6 +9,7 @@ from modelyard.config import check
 from modelyard.errors import ConfigError, InputError, ModelError
 from modelyard.files import read_settings
 from modelyard.hub import Repository
+from modelyard.preprocessors.audio.excerpts import Excerpt
 from modelyard.preprocessors.audio.log_mel import RATE, LogMel
 from modelyard.preprocessors.audio.signals import Recording, from_array
 from modelyard.preprocessors.base import Preprocessor
@@ -41,21 +42,22 @@ class AudioPreprocessor(Preprocessor):
     def files(cls, repository: Repository) -> Iterable[str]:
         return [*tokenizer_files(repository), SETTINGS_NAME, PROCESSOR_NAME]
 
-    def __call__(self, data: Any) -> Recording:
-        return open_audio(data)
+    def __call__(self, data: Any, excerpt: Excerpt | None = None) -> Recording:
+        return open_audio(data, excerpt)
 
 
-def open_audio(data: Any) -> Recording:
+def open_audio(data: Any, excerpt: Excerpt | None = None) -> Recording:
+    excerpt = excerpt or Excerpt()
     if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(data, "read"):
         from modelyard.preprocessors.audio.decoding import from_file
 
-        return from_file(data)
+        return from_file(data, excerpt)
     if isinstance(data, Mapping):
         if not data.keys() >= {"array", "sampling_rate"}:
             raise InputError(f"Audio as a mapping needs the keys 'array' and 'sampling_rate', not {list(data)}.")
-        return from_array(data["array"], data["sampling_rate"])
+        return from_array(data["array"], data["sampling_rate"], excerpt)
     if hasattr(data, "__array__") and getattr(data, "ndim", None) != 0:
-        return from_array(data, RATE)
+        return from_array(data, RATE, excerpt)
     raise InputError(
         "Audio is a path, bytes, a binary file, an array of 16 kHz samples, or a mapping with 'array' and "
         f"'sampling_rate'; not {type(data).__name__}."

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelyard.errors import InputError
+from modelyard.preprocessors.audio.excerpts import Excerpt
 from modelyard.preprocessors.audio.log_mel import RATE, Samples
 
 MAX_CHANNELS = 8  # of an array, whose shorter axis is taken for its channels
@@ -19,8 +20,9 @@ RATES = range(1000, 768_001)
 class Recording(NamedTuple):
     name: str  # for messages
     blocks: Generator[Samples]
-    duration: float | None  # in seconds, where it is known ahead
+    duration: float | None  # the time at which it ends, where that is known ahead
     guessed: bool = False  # whether `duration` is an estimate
+    offset: int = 0  # the samples before its first, if it is an excerpt
 
     def head(self, count: int) -> Samples:
         """The first samples. The rest is never read."""
@@ -31,13 +33,17 @@ class Recording(NamedTuple):
         return np.concatenate(blocks)[:count]
 
 
-def from_array(array: Any, rate: Any) -> Recording:
+def from_array(array: Any, rate: Any, excerpt: Excerpt) -> Recording:
     if not isinstance(rate, numbers.Real) or rate not in RATES:
         raise InputError(f"sampling_rate must be a whole number from {RATES[0]:,} to {RATES[-1]:,}, not {rate!r}.")
-    rate, samples = round(float(rate)), _frames_by_channels(array)
-    blocks = (_scaled(samples[start : start + rate]) for start in range(0, len(samples), rate))
-    mono = mixed(blocks, "The audio array")
-    return Recording("The audio array", mono if rate == RATE else _resampled(mono, rate), len(samples) / rate)
+    name, rate, samples = "The audio array", round(float(rate)), _frames_by_channels(array)
+    if excerpt.track:
+        raise InputError(f"{name} has no track {excerpt.track!r}. Only a file can have several.")
+    excerpt.check_start(len(samples) / rate, name)
+    end = excerpt.ending(len(samples) / rate)
+    samples = samples[round(excerpt.start * rate) : round(end * rate)]
+    mono = mixed((_scaled(samples[start : start + rate]) for start in range(0, len(samples), rate)), name)
+    return Recording(name, mono if rate == RATE else _resampled(mono, rate), end, offset=excerpt.offset)
 
 
 def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples]:
@@ -59,19 +65,32 @@ def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples]:
 
 
 def converted(frames: Iterable[Any]) -> Iterator[Samples]:
-    """PyAV's frames, as [frames, channels] floats at 16 kHz. A stream may change its form midway."""
+    """PyAV's frames, as [frames, channels] floats at 16 kHz. A stream may change its form midway.
+
+    A number among them stands for that many samples of silence or, if it is negative, for samples to leave out.
+    """
     import av
 
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
+    shift = 0
+    for form, alike in groupby(frames, _form):
+        if form is None:
+            shift = sum(alike)
+            yield from (np.zeros((min(left, RATE), 1), np.float32) for left in range(shift, 0, -RATE))
+            continue
         resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
         for frame in _ended(alike):
             for block in resampler.resample(frame):
-                yield block.to_ndarray().reshape(block.samples, -1).astype(np.float32, copy=False)
+                yield block.to_ndarray().reshape(block.samples, -1).astype(np.float32, copy=False)[max(-shift, 0) :]
+                shift = 0
+
+
+def _form(frame: Any) -> tuple[str, str, int] | None:
+    return None if isinstance(frame, int) else (frame.format.name, frame.layout.name, frame.rate)
 
 
 def _ended(frames: Iterable[Any]) -> Iterator[Any]:
     for frame in frames:
-        frame.pts = None  # the samples count, not a container's clock
+        frame.pts = None  # a gap has become silence by now
         yield frame
     yield None
 

@@ -17,6 +17,7 @@ _AUDIBLE, _NOTHING = -45, -85  # dB of full scale. Between them, sound is what s
 _STANDS_OUT = 6  # dB
 _NEAR_THE_PEAKS = 15  # dB
 _CLICK, _FEW_WORDS = 8, 40  # frames
+_SHORTEST_PHRASE, _LONGEST_PHRASE = 60, 200  # frames
 _LONG_SILENCE, _MARGIN = 100, 25  # frames: an edge that is silent for longer than the one is trimmed to the other
 
 
@@ -61,13 +62,22 @@ class Window(NamedTuple):
         cost = levels[first:last] - np.linspace(0, _STANDS_OUT / 2, last - first)
         return (first + int(cost.argmin())) * FRAME
 
+    def phrases(self) -> list["Window"]:
+        """Parts of a few seconds each, cut at the deepest pauses."""
+        if (frames := len(self.samples) // FRAME) <= _LONGEST_PHRASE:
+            return [self]
+        inner = _levels(self.samples, 15)[_SHORTEST_PHRASE : frames - _SHORTEST_PHRASE]
+        cut = (_SHORTEST_PHRASE + int(inner.argmin())) * FRAME
+        return [*self.part(0, cut).phrases(), *self.part(cut).phrases()]
 
-def windows(blocks: Iterable[Samples], size: int, *, whole_clips: bool = False) -> Iterator[Window]:
+
+def windows(blocks: Iterable[Samples], size: int, *, offset: int = 0, whole_clips: bool = False) -> Iterator[Window]:
     """Windows of at most `size` samples that cover the recording. Those that stand for silence are empty.
 
-    With `whole_clips`, a recording that fits in one window keeps the silence at its edges.
+    `offset` is the place of its first sample. With `whole_clips`, a recording that fits in one window keeps the silence
+    at its edges.
     """
-    blocks, rest = iter(blocks), Window(0, np.zeros(0, np.float32))
+    blocks, rest = iter(blocks), Window(offset, np.zeros(0, np.float32))
     while True:
         parts, count = [rest.samples], len(rest.samples)
         while count <= size and (block := next(blocks, None)) is not None:
@@ -79,7 +89,7 @@ def windows(blocks: Iterable[Samples], size: int, *, whole_clips: bool = False) 
         sound = np.flatnonzero(window.sounding())
         if not len(sound):
             used = count if is_last else size - _MARGIN * FRAME
-        elif whole_clips and is_last and not window.offset:
+        elif whole_clips and is_last and window.offset == offset:
             used = count
             yield window
         elif sound[0] > _LONG_SILENCE:

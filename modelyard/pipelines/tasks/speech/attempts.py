@@ -11,19 +11,22 @@ from modelyard.errors import ConfigError, ModelError
 from modelyard.generation import GenerationOptions, Request
 from modelyard.generation.decoder import Logits
 from modelyard.generation.logprobs import scored_of
+from modelyard.generation.search import log_softmax
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.preprocessors import Tokenizer
 from modelyard.preprocessors.audio.languages import LANGUAGES, UNSPACED
 
-MULTILINGUAL_VOCABULARY = 51_865  # English-only checkpoints have one token fewer
-
+_MULTILINGUAL_END = 50_257  # English-only checkpoints have one token of text fewer
 _LOOP_CHECK = 32  # tokens between two checks for a loop
 
 
 class Controls:
-    """Whisper's control tokens. Ids below `end` are text, and those from `first_time` on are times, 20 ms apart."""
+    """Whisper's control tokens, from `end` to the last of `times`, which are 20 ms apart.
 
-    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any], vocabulary_size: int) -> None:
+    The other ids are text: the vocabulary before them, and after them any words that a fine-tuned checkpoint added.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any], frames: int) -> None:
         def id_of(*names: str) -> int:
             for name in names:
                 if len(ids := tokenizer.encode(f"<|{name}|>", add_special_tokens=False)) == 1:
@@ -36,9 +39,10 @@ class Controls:
         self.no_speech = id_of("nospeech", "nocaptions")
         self.no_times = id_of("notimestamps")
         self.first_time = self.no_times + 1
+        self.times = range(self.first_time, self.first_time + frames + 1)
         self.latest_start: int | None = settings.get("max_initial_timestamp_index", 50)
         self.languages: dict[str, int] = {}  # none, if it knows English alone
-        if settings.get("is_multilingual", vocabulary_size >= MULTILINGUAL_VOCABULARY):
+        if settings.get("is_multilingual", self.end >= _MULTILINGUAL_END):
             self.transcribe, self.translate = id_of("transcribe"), id_of("translate")
             found = {code: tokenizer.encode(f"<|{code}|>", add_special_tokens=False) for code in LANGUAGES}
             self.languages = {code: ids[0] for code, ids in found.items() if len(ids) == 1}
@@ -48,14 +52,24 @@ class Controls:
         task = [self.languages[language], self.translate if translate else self.transcribe] if self.languages else []
         return [*[self.previous] * bool(context), *context, self.start, *task, *[self.no_times] * (not timestamps)]
 
+    def is_text(self, token: int) -> bool:
+        return not self.end <= token < self.times.stop
+
     def text_of(self, tokens: Sequence[int]) -> list[int]:
-        return [token for token in tokens if token < self.end]
+        return list(filter(self.is_text, tokens))
+
+    def only_text(self, logits: Logits) -> Logits:
+        """Rules out the control tokens, in place."""
+        logits[..., self.end : self.times.stop] = -np.inf
+        return logits
 
 
 def check_language(known: Collection[str], options: SpeechOptions) -> None:
     """`known` are the languages that the model has a token for."""
     if options.translate and not known:
         raise ConfigError("This model cannot translate: it knows English alone. Use a multilingual one.")
+    if options.multilingual and not known:
+        raise ConfigError("This model cannot be multilingual: it knows English alone.")
     if options.language and options.language not in (known or ["en"]):
         reason = "" if known else ": it knows English alone"
         raise ConfigError(f"This model has no token for {LANGUAGES[options.language].title()}{reason}.")
@@ -70,30 +84,53 @@ class TimestampRule:
     go_on_until: int = 0  # a segment that opens before this frame may not be left empty
 
     def __call__(self, tokens: Sequence[int], scores: Logits) -> None:
-        controls, first = self.controls, self.controls.first_time
-        written = tokens[self.prompt_length :]
+        controls, times, written = self.controls, self.controls.times, tokens[self.prompt_length :]
+        text, added = scores[: controls.end], scores[times.stop :]
+        others, frames = scores[controls.end : times.start], scores[times.start : times.stop]
         scores[controls.no_times] = -np.inf
         if not written:
-            scores[:first] = -np.inf
+            text[:] = added[:] = others[:] = -np.inf
             if controls.latest_start is not None:
-                scores[first + controls.latest_start + 1 :] = -np.inf
+                frames[controls.latest_start + 1 :] = -np.inf
             return
 
-        latest = next((token for token in reversed(written) if token >= first), first)
-        if written[-1] < first:
-            scores[first : latest + 1] = -np.inf
-        elif len(written) == 1 or written[-2] >= first:  # a segment has opened
-            scores[first:] = -np.inf
-            if len(written) > 1 and latest - first < self.go_on_until:
-                scores[controls.end : first] = -np.inf
+        latest = next((token - times.start for token in reversed(written) if token in times), 0)
+        if written[-1] not in times:
+            frames[: latest + 1] = -np.inf
+        elif len(written) == 1 or written[-2] in times:  # a segment has opened
+            frames[:] = -np.inf
+            if len(written) > 1 and latest < self.go_on_until:
+                others[:] = -np.inf
         else:  # a segment has closed
-            scores[: controls.end] = scores[first:latest] = -np.inf
+            text[:] = added[:] = frames[:latest] = -np.inf
 
         # Neighbouring times share their probability, so they count together against the best other token.
-        if (best := scores[first:].max()) > -np.inf:
-            together = best + np.log(np.exp(scores[first:] - best).sum())
-            if together > scores[:first].max():
-                scores[:first] = -np.inf
+        if (best := frames.max()) > -np.inf:
+            together = best + np.log(np.exp(frames - best).sum())
+            if together > max(scores[: times.start].max(), added.max(initial=-np.inf)):
+                text[:] = added[:] = others[:] = -np.inf
+
+
+class Probe(NamedTuple):
+    """What the first token tells of a window."""
+
+    chances: dict[str, float]  # of each language, if anything is said
+    no_speech: float
+
+    @classmethod
+    def of(cls, logprobs: Any, controls: Controls) -> "Probe":
+        """`logprobs` are indexed by token."""
+        chances = np.exp(log_softmax(np.array([logprobs[token] for token in controls.languages.values()] or [0.0])))
+        codes = controls.languages or ["en"]
+        return cls(dict(zip(codes, chances.tolist(), strict=True)), float(np.exp(logprobs[controls.no_speech])))
+
+    @property
+    def language(self) -> str:
+        return max(self.chances, key=self.chances.__getitem__)
+
+    @property
+    def probability(self) -> float:
+        return max(self.chances.values())
 
 
 class Attempt(NamedTuple):
@@ -117,15 +154,16 @@ class Writer:
         """Whether the text for speech in `language` has spaces between its words."""
         return self.options.translate or language not in UNSPACED
 
-    async def probe(self, states: Any, language: str | None) -> tuple[str, float]:
-        """The first token tells the language, if it is not known, and how likely it is that nothing is said."""
+    async def probe(self, states: Any) -> Probe:
         controls = self.controls
         wanted = (controls.no_speech, *controls.languages.values())
         options = GenerationOptions(max_new_tokens=1, logprobs=0, logprob_token_ids=wanted)
         [hypothesis] = await Request([controls.start], options, 2, context=states)
-        logprobs = scored_of(hypothesis.tokens)[0].top
-        language = language or max(controls.languages, key=lambda code: logprobs[controls.languages[code]])
-        return language, float(np.exp(logprobs[controls.no_speech]))
+        return Probe.of(scored_of(hypothesis.tokens)[0].top, controls)
+
+    def probe_parts(self, states: Any, parts: Sequence[range]) -> list[Probe]:
+        logits = self.model.logits_in_parts(states, self.controls.start, parts)
+        return [Probe.of(row, self.controls) for row in log_softmax(logits)]
 
     async def attempt(
         self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int

@@ -4,13 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
-from modelyard.config import Options
 from modelyard.generation.options import MAX_SEQUENCES
+from modelyard.preprocessors.audio import Excerpt
 from modelyard.preprocessors.audio.languages import code_of
 
 
-class SpeechOptions(Options):
+class SpeechOptions(Excerpt):
     language: str | None = None
+    multilingual: bool = False
     translate: bool = False
     initial_prompt: str | None = Field(None, max_length=100_000)
     condition_on_prev_tokens: bool = False

@@ -1,6 +1,7 @@
 """auto-speech-recognition: audio of any length, to text with its times.
 
 A recording goes on through `listener` (its windows, and what counts in each) and `attempts` (the requests).
+`switches` finds where its language changes.
 """
 
 import contextlib
@@ -43,10 +44,15 @@ class SpeechRecognitionPipeline(Pipeline):
     def take_model(self) -> None:
         self.audio = cast(AudioPreprocessor, steps_of(self.preprocessor)[-1])
         self.tokenizer = self.audio.tokenizer
-        self.controls = Controls(self.tokenizer, self.model.generation_config, self.model.vocabulary_size)
         log_mel, settings = self.audio.log_mel, self.model.settings
+        self.controls = Controls(self.tokenizer, self.model.generation_config, settings.max_source_positions)
         if (log_mel.feature_size, log_mel.chunk_length * 50) != (settings.num_mel_bins, settings.max_source_positions):
             raise ModelError(f"In {self.model.model_dir}, the audio settings do not match config.json.")
+
+    def preprocess(self, inputs: Any, options: SpeechOptions | None = None) -> Any:
+        """A preprocessor of the user's own may take no excerpt, so it gets one only if that was asked for."""
+        whole = options is None or options.is_whole
+        return self.preprocessor(inputs) if whole else self.preprocessor(inputs, excerpt=options)
 
     def forward(self, inputs: Recording, options: SpeechOptions, defer: bool = False) -> Any:
         """The result. With `defer`, the job that makes it, so that its windows can run beside other recordings'."""
@@ -91,7 +97,8 @@ class SpeechRecognitionPipeline(Pipeline):
             warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
 
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
-        listener = Listener(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)
+        writer = Writer(self.model, self.tokenizer, self.controls, options)
+        listener = Listener(writer, self.audio.log_mel, recording.name)
         size = self.audio.log_mel.chunk_length * RATE
         return Transcript(recording, listener, self.model.engine, size, options)
 

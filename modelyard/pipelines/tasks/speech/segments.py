@@ -28,6 +28,7 @@ class Segment(TypedDict):
     start: float
     end: float
     text: str
+    language: str
     token_ids: list[int]
     temperature: float
     avg_logprob: float
@@ -48,9 +49,9 @@ def spans_of(tokens: Sequence[int], controls: Controls) -> list[Span]:
     spans, start = [], 0
     text: list[int] = []
     for token in tokens:
-        if token < controls.end:
+        if controls.is_text(token):
             text.append(token)
-        elif token >= controls.first_time:
+        elif token in controls.times:
             frame = token - controls.first_time
             if text:
                 spans.append(Span(start, frame, text))
@@ -58,11 +59,12 @@ def spans_of(tokens: Sequence[int], controls: Controls) -> list[Span]:
     return [*spans, Span(start, None, text)] if text else spans
 
 
-def segment_of(span: Span, text: str, window: Window, attempt: Attempt, no_speech: float) -> Segment:
+def segment_of(span: Span, text: str, window: Window, attempt: Attempt, language: str, no_speech: float) -> Segment:
     return {
         "start": _seconds(window, span.start),
         "end": _seconds(window, span.end),
         "text": text,
+        "language": language,
         "token_ids": span.tokens,
         "temperature": attempt.temperature,
         "avg_logprob": attempt.avg_logprob,
@@ -81,7 +83,7 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
     scores, logits = writer.model.alignment(states, prompt + text)
     first, frames = len(prompt) - 1, len(window.samples) // FRAME
     starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
-    time_words([word for group in groups for word in group], text, starts, logits[first:-1, : writer.controls.end])
+    time_words([word for group in groups for word in group], text, starts, writer.controls.only_text(logits[first:-1]))
 
     for segment, group in zip(segments, groups, strict=True):
         segment["words"] = words = [

@@ -70,7 +70,7 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
         tokens = [token for segment in pipe(clips[-1], **_PLAINLY)["segments"] for token in segment["token_ids"]][:32]
         logits = theirs([prompt + tokens], -1)[0][len(prompt) : -1]
         logits[:, list(model.generation_defaults.get("suppress_tokens", ()))] = -np.inf
-        misses = (logits[:, : controls.end].argmax(axis=1) != tokens[1:]).sum()
+        misses = (controls.only_text(logits.copy()).argmax(axis=1) != tokens[1:]).sum()
         return bool(misses <= 1 + (1 - reference.tolerance.agreement) * len(tokens))
 
     if len(steps_of(pipe.preprocessor)) == 1:

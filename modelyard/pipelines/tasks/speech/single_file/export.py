@@ -109,7 +109,8 @@ def _spellings(tokenizer: Tokenizer, controls: Controls, size: int) -> list[byte
     spellings += [
         f"<|{codes[id]}|>".encode() if id in codes else b"" for id in range(controls.end, controls.first_time)
     ]
-    return spellings + [f"<|{frame / 50:.2f}|>".encode() for frame in range(size - controls.first_time)]
+    spellings += [f"<|{frame / 50:.2f}|>".encode() for frame in range(len(controls.times))]
+    return [*spellings[:size], *(tokenizer.decode([id]).encode() for id in range(controls.times.stop, size))]
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ class SpeechGraph:
         language, tokens, scores = self._search(search, memory)
         problem = "too few sequences were found: the masks forbid them, or the audio is not finite"
         tokens = tokens.cut(0, count).checked(scores.cut(0, count) > -np.inf, problem)
-        shown = (tokens < controls.end) | (search.rules.timestamps & (tokens >= controls.first_time))
+        is_text = (tokens < controls.end) | (tokens >= controls.times.stop)
+        shown = is_text | (search.rules.timestamps & (tokens >= controls.first_time))
         told = s.where(search.prompt.equals(DETECT_AND_TELL).any(), language, controls.end)
         rows = s.join(s.op("Expand", told, s.join(count, [1])), s.where(shown, tokens, controls.end), axis=1)
         s.output("text", texts_of(rows, self.spellings), object, ["num_return_sequences"])

@@ -18,6 +18,7 @@ MANIFEST_KEY = "modelyard.speech"
 DETECT, DETECT_AND_TELL = -1, -2
 
 _HONOURED = {"language", "translate", "timestamps", "max_duration", "num_beams", "repetition_penalty"}
+_HONOURED |= {"track", "start", "end"}
 _SWITCHED_OFF = (None, 0, (0,))  # what the graph does anyway: no prompt, threshold or ban, and a temperature of 0
 
 

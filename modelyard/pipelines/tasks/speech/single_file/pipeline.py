@@ -51,7 +51,7 @@ class SpeechFilePipeline(Pipeline):
         self._plan({})
 
     def preprocess(self, inputs: Any, options: SpeechOptions) -> Samples:
-        recording = open_audio(inputs if self.preprocessor is None else self.preprocessor(inputs))
+        recording = open_audio(inputs if self.preprocessor is None else self.preprocessor(inputs), options)
         limit = min(self.manifest.seconds, options.max_duration or np.inf)
         if len(samples := recording.head(int(limit * RATE) + 1)) > limit * RATE:
             advice = "" if limit == options.max_duration else " A single file hears no more: use the source checkpoint."
@@ -60,7 +60,7 @@ class SpeechFilePipeline(Pipeline):
 
     def forward(self, inputs: Samples, options: SpeechOptions) -> dict[str, Any]:
         language = options.language if self.manifest.languages else "en"
-        rest, segments = Window(0, inputs), []
+        rest, segments = Window(options.offset, inputs), []
         while len(rest.samples) >= FRAME and (sounding := rest.sounding()).any():
             text = self._recognise(rest.samples, language, options)
             if language is None and (told := _LANGUAGE.match(text)):
@@ -79,8 +79,11 @@ class SpeechFilePipeline(Pipeline):
         return {
             "text": "".join(words.rstrip() for _, words in segments).strip(),
             "language": language,
-            "duration": len(inputs) / RATE,
-            "segments": [{"start": part.start, "end": part.end, "text": words.strip()} for part, words in segments],
+            "duration": (options.offset + len(inputs)) / RATE,
+            "segments": [
+                {"start": part.start, "end": part.end, "text": words.strip(), "language": language}
+                for part, words in segments
+            ],
         }
 
     def stream(self, inputs: Samples, options: SpeechOptions) -> Iterator[dict[str, Any]]:

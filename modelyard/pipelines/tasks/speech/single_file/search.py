@@ -39,22 +39,24 @@ def among(ids: Sequence[int], size: int) -> np.typing.NDArray[np.bool_]:
 
 
 def _timed(scores: Term, tokens: Term, written: Term, controls: Controls, ids: Term) -> Term:
-    s, first = scores.script, controls.first_time
+    s, first, stop = scores.script, controls.times.start, controls.times.stop
     own = tokens.cut(tokens.size(1) - written, axis=1).pad(2, 0, first, axis=1)
+    own = s.where(own < stop, own, 0)  # an added word is text like any other
     latest = s.op("ReduceMax", own, [1])
     last, before = (own.take([place], axis=1) >= first for place in (-1, -2))
-    begun, is_time = written > 0, ids >= first
+    begun, is_time, is_text = written > 0, (ids >= first) & (ids < stop), (ids < controls.end) | (ids >= stop)
     late = ids > first + controls.latest_start if controls.latest_start is not None else ids < 0
     forbidden = (
         ids.equals(controls.no_times)
         | (~begun & (~is_time | late))
         | (begun & ~last & is_time & (ids <= latest))
         | (begun & last & before & is_time)  # a segment has opened
-        | (begun & last & ~before & ((ids < controls.end) | (is_time & (ids < latest))))  # one has closed
+        | (begun & last & ~before & (is_text | (is_time & (ids < latest))))  # one has closed
     )
     scores = s.where(forbidden, -np.inf, scores)
-    together = s.op("ReduceLogSumExp", scores.cut(first, axis=1), [1])
-    return s.where((together > s.op("ReduceMax", scores.cut(0, first, axis=1), [1])) & ~is_time, -np.inf, scores)
+    together = s.op("ReduceLogSumExp", scores.cut(first, stop, axis=1), [1])
+    best_other = s.op("ReduceMax", s.where(is_time, -np.inf, scores), [1])
+    return s.where((together > best_other) & ~is_time, -np.inf, scores)
 
 
 class Search(NamedTuple):
