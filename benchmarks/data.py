@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 ROOT = Path(os.environ.get("MODELYARD_TEST_DATA", ""))
 WIKITEXT = ROOT / "text" / "wikitext-2-head.txt"  # the first 500 lines of WikiText-2's raw test split
 STSB = ROOT / "text" / "stsb-en-test.csv"  # the STS Benchmark's English test split, with no header
-SPEECH = ROOT / "speech" / "manifest.tsv"  # with the columns file, seconds and text
+SPEECH = ROOT / "speech" / "manifest.tsv"  # with the columns file, language, seconds and text
 FILES = (WIKITEXT, STSB, SPEECH)
 
 Item = TypeVar("Item")
@@ -26,6 +26,7 @@ class Clip(NamedTuple):
     path: str
     seconds: float
     text: str
+    language: str = "en"
 
 
 def wikitext() -> str:
@@ -64,10 +65,18 @@ def sentences_of(pairs: Iterable[Pair]) -> list[str]:
 
 
 def librispeech() -> list[Clip]:
+    return _clips("librispeech")
+
+
+def fleurs() -> list[Clip]:
+    return _clips("fleurs")
+
+
+def _clips(corpus: str) -> list[Clip]:
     with SPEECH.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
     return [
-        Clip(str(SPEECH.parent / row["file"]), float(row["seconds"]), row["text"])
+        Clip(str(SPEECH.parent / row["file"]), float(row["seconds"]), row["text"], row["language"])
         for row in rows
-        if row["file"].startswith("librispeech")
+        if row["file"].startswith(corpus)
     ]

@@ -34,11 +34,11 @@ def word_labels(texts: Sequence[str], found: Sequence[list[Entity]]) -> list[str
 
 def word_error_rate(references: Sequence[list[str]], transcripts: Sequence[list[str]]) -> float:
     """Words replaced, dropped or added, for every hundred of the references."""
-    errors = sum(_edit_distance(*pair) for pair in zip(references, transcripts, strict=True))
+    errors = sum(edit_distance(*pair) for pair in zip(references, transcripts, strict=True))
     return 100 * errors / sum(map(len, references))
 
 
-def _edit_distance(a: list[str], b: list[str]) -> int:
+def edit_distance(a: list[str], b: list[str]) -> int:
     row = list(range(len(b) + 1))
     for word in a:
         above, row = row, [row[0] + 1]

@@ -37,6 +37,10 @@ class Table:
         figures = self.get(row, column), self.get(other, column)
         return None if None in figures else figures[0] / figures[1]
 
+    def difference(self, column: str, row: str, other: str) -> float | None:
+        figures = self.get(row, column), self.get(other, column)
+        return None if None in figures else figures[0] - figures[1]
+
     def markdown(self) -> str:
         columns = [column for column in self.columns if any(column in row for row in self.rows.values())]
         lines = [[self.corner, *columns], ["---", *["---:"] * len(columns)]]

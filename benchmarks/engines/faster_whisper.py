@@ -25,5 +25,6 @@ class Transcriber:
         whisper = WhisperModel(_folder(model), device="cpu", compute_type=precision, cpu_threads=threads)
         self._transcribe = (BatchedInferencePipeline(whisper) if batched else whisper).transcribe
 
-    def transcribe(self, paths: list[str]) -> list[str]:
-        return ["".join(segment.text for segment in self._transcribe(path, **SETTINGS)[0]) for path in paths]
+    def transcribe(self, paths: list[str], settings: dict[str, object] | None = None) -> list[str]:
+        settings = SETTINGS | (settings or {})
+        return ["".join(segment.text for segment in self._transcribe(path, **settings)[0]) for path in paths]

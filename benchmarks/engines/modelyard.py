@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.engines import AGGREGATION, Completion, Entity
 from modelyard import build_pipeline
+from modelyard.subtitles import to_srt
 
 
 class Generator:
@@ -132,6 +133,17 @@ class Transcriber:
 
     def transcribe(self, paths: list[str]) -> list[str]:
         return [self._pipe(path)["text"] for path in paths]
+
+    def result(self, path: str, options: dict[str, Any]) -> dict[str, Any]:
+        return self._pipe(path, **options)
+
+    def texts(self, languages: dict[str, str]) -> list[str]:
+        """For each path. The seed makes these the words that `subtitles` hears."""
+        return [self._pipe(path, language=language, seed=0)["text"] for path, language in languages.items()]
+
+    def subtitles(self, languages: dict[str, str]) -> list[str]:
+        results = (self._pipe(path, language=code, seed=0, timestamps="word") for path, code in languages.items())
+        return [to_srt(result["segments"]) for result in results]
 
 
 class Graph:

@@ -86,8 +86,7 @@ def error_rate(clips: list[Clip], texts: list[str], ask: Callable[..., Any]) -> 
 
 def excess(table: Table, kind: str, engine: Engine) -> float | None:
     """Its word error rate, less faster-whisper's."""
-    figures = table.get(engine.name, ERRORS[kind]), table.get(PLAIN.name, ERRORS[kind])
-    return None if None in figures else figures[0] - figures[1]
+    return table.difference(ERRORS[kind], engine.name, PLAIN.name)
 
 
 def faster_whispers(table: Table, kind: str) -> list[str]:

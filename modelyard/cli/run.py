@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from modelyard.cli.arguments import ModelName, Settings, Target, open_pipeline, pipeline_keywords
 from modelyard.cli.console import Status
-from modelyard.cli.formats import Format
+from modelyard.cli.formats import CueSeconds, Format, Lines, LineWidth, cue_limits
 from modelyard.cli.sources import Source, find_sources, format_named_by
 from modelyard.files import read_settings
 from modelyard.registry.tasks import task_named
@@ -48,6 +48,9 @@ def run(
     ] = None,
     form: Annotated[Format | None, typer.Option("--format", "-f", help="How to write each result.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json: a line for each result.")] = False,
+    max_line_width: LineWidth = None,
+    max_lines: Lines = None,
+    max_cue_seconds: CueSeconds = None,
     source: Annotated[
         Path | None, typer.Option("--input", "-i", metavar="FILE", help="A text, JSONL, CSV or TSV file of inputs.")
     ] = None,
@@ -79,6 +82,8 @@ def run(
     _refuse(as_json and form not in (None, Format.JSON), f"choose --json or --format {form}, not both.")
     _refuse(ray is None and set(resources.values()) != {None}, "--actors, --num-cpus and --num-gpus need --ray.")
     form, chat = Format.JSON if as_json else form, chat or system is not None
+    written = form or Format.of_suffix(output)
+    limits = cue_limits(written, max_line_width=max_line_width, max_lines=max_lines, max_cue_seconds=max_cue_seconds)
     given = {"system": system, "schema": schema and read_settings(schema)}
     settings = [*(settings or ()), *(f"{key}={json.dumps(value)}" for key, value in given.items() if value is not None)]
 
@@ -88,7 +93,8 @@ def run(
         with open_pipeline(target, model, settings) as pipe:
             if suffixes := task_named(pipe.task).input.suffixes:
                 _refuse(chat, f"{pipe.task} reads files, so it takes no --chat.")
-                raise typer.Exit(_run_on_files(pipe, find_sources(inputs or [], suffixes), form, output, overwrite))
+                sources = find_sources(inputs or [], suffixes)
+                raise typer.Exit(_run_on_files(pipe, sources, form, output, overwrite, limits))
             _refuse(output is not None, f"for {pipe.task}, --output needs --input FILE.")
             _refuse(form is not None and form.is_subtitles, f"{pipe.task} has no timed segments to write as {form}.")
             raise typer.Exit(_run_on_texts(pipe, inputs, chat=chat, as_json=form is Format.JSON))
@@ -123,7 +129,12 @@ def _run_on_texts(pipe: "Pipeline", inputs: list[str] | None, *, chat: bool, as_
 
 
 def _run_on_files(
-    pipe: "Pipeline", sources: list[Source], form: Format | None, output: Path | None, overwrite: bool
+    pipe: "Pipeline",
+    sources: list[Source],
+    form: Format | None,
+    output: Path | None,
+    overwrite: bool,
+    limits: dict[str, Any],
 ) -> Status:
     from modelyard.cli.recordings import print_results, write_results
 
@@ -132,8 +143,8 @@ def _run_on_files(
     needed = OutputKeys.SEGMENTS if form.is_subtitles else OutputKeys.TEXT
     _refuse(form is not Format.JSON and needed not in keys, f"{pipe.task} has no {needed} to write as {form}.")
     if output is None:
-        return print_results(pipe, sources, form)
-    return write_results(pipe, sources, form, output, overwrite=overwrite)
+        return print_results(pipe, sources, form, limits)
+    return write_results(pipe, sources, form, limits, output, overwrite=overwrite)
 
 
 def _refuse(wrong: bool, message: str) -> None:

@@ -69,7 +69,7 @@ def format_named_by(output: Path | None) -> Format | None:
         return None
     if output.suffix.lower() == ".jsonl":
         raise _refusal("a JSONL file goes with --input FILE. For these inputs, use --json and redirect stdout.")
-    return next((each for each in Format if each.suffix == output.suffix.lower()), None)
+    return Format.of_suffix(output)
 
 
 def plan_targets(sources: Sequence[Source], output: Path, form: Format) -> dict[Source, Path]:

@@ -1,7 +1,8 @@
 """Continuous batching: requests join and leave a running batch between steps."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -61,6 +62,16 @@ class Engine:
                 self._end_turn()
         finally:
             self._end_turn()  # wherever Ctrl-C landed
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[Decoder]:
+        """The decoder, for a moment in which no step runs. Release any slot that you open in it."""
+        self._owner.check()
+        try:
+            self._await_turn(lambda: False)
+            yield self._decoder
+        finally:
+            self._end_turn()
 
     def cancel(self, request: Request) -> None:
         """Give up a request. It never waits for a step, because a dropped stream's finaliser may call it within one."""

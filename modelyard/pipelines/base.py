@@ -70,6 +70,9 @@ class Pipeline:
     checks_lists_first: ClassVar[bool] = False
     """Whether a whole list is preprocessed before any of it runs. That suits inputs that are small and quick."""
 
+    word_times: ClassVar[Mapping[str, Any]] = {}
+    """The options that give its segments their `words`. The CLI and the server make subtitles with them."""
+
     _made_from: Origin
     _closed = False
     _inner: tuple["Pipeline", ...] = ()
@@ -251,6 +254,10 @@ class Pipeline:
 
     def _check_options(self, options: Any) -> None:
         """Refuse what this model cannot do: once for the call, and not for each item."""
+
+    def _subtitle_options(self) -> dict[str, Any]:
+        """What the user set when building it holds."""
+        return {key: value for key, value in self.word_times.items() if key not in self._defaults}
 
     def _all_steps(self) -> list[Any]:
         return [*steps_of(self.preprocessor), *(step for inner in self._inner for step in inner._all_steps())]

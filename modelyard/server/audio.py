@@ -8,17 +8,19 @@ from fastapi import Form, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from modelyard.preprocessors.audio.excerpts import Time, Track
 from modelyard.preprocessors.audio.languages import LANGUAGES
 from modelyard.server.bodies import EventStream, Parameters, json_response, new_router
 from modelyard.server.errors import ApiError, naming
 from modelyard.server.served import Service, TheService, only
-from modelyard.subtitles import to_srt, to_vtt
+from modelyard.subtitles import CueLimits, to_srt, to_vtt
 
 router = new_router("OpenAI")
 
 _FRAMES_A_SECOND = 100  # the unit of `seek`
 _PROMPT_CHARACTERS = 16_384  # far more than the 224 tokens that Whisper keeps
 _TEXT_FORMATS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {}, "text/event-stream": {}}}}
+_SUBTITLES = {"srt": to_srt, "vtt": to_vtt}
 _UPLOAD = Form(media_type="multipart/form-data")
 
 
@@ -30,6 +32,18 @@ class TranslationRequest(Parameters):
     prompt: str | None = Field(None, max_length=_PROMPT_CHARACTERS)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     temperature: float = Field(0, ge=0, le=1, description="At 0 it rises by itself, for a window that fails.")
+
+    # These are not OpenAI's. Its client sends them with `extra_body`.
+    multilingual: bool | None = Field(None, description="Follow changes of language.")
+    track: Track | None = Field(None, description="An audio track's number from 0, its language tag or its title.")
+    start: Time | None = Field(None, description="Where to begin: seconds, or a time such as 1:30.")
+    end: Time | None = None
+    max_line_width: int | None = Field(None, description="For srt and vtt, in columns.")
+    max_lines: int | None = None
+    max_cue_seconds: float | None = None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 class TranscriptionRequest(TranslationRequest):
@@ -61,6 +75,7 @@ class Segment(BaseModel):
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    language: str | None = Field(None, description="Its code, such as de.")
 
 
 class AudioUsage(BaseModel):
@@ -103,9 +118,14 @@ async def create_translation(request: Annotated[TranslationRequest, _UPLOAD], se
 async def _answer(
     request: TranslationRequest, service: Service, options: dict[str, Any], param: str | None, *, stream: bool = False
 ) -> Response:
-    """`param` is the one parameter that the pipeline may still find fault with."""
-    served = service.find(request.model, "audio")
+    """`param` is the parameter that the pipeline is most likely to find fault with."""
+    served, limits = service.find(request.model, "audio"), _cue_limits(request)
+    if request.end is not None and request.end <= (request.start or 0):
+        raise ApiError("'end' must come after 'start'.", "end")
+    param = "multilingual" if request.multilingual and not param else param
     options = {"max_duration": served.longest_audio(service.limits), **options}
+    options |= request.given("multilingual", "track", "start", "end")
+    options |= served.pipe._subtitle_options() if request.response_format in _SUBTITLES else {}
     options |= {"initial_prompt": request.prompt} if request.prompt else {}
     options |= {"temperature": request.temperature} if request.temperature else {}
     if request.response_format not in ("json", "text"):
@@ -116,16 +136,24 @@ async def _answer(
             return await EventStream.start(_events(served.stream(audio, options)))
         result = await only(served.call(audio, options))
 
-    match request.response_format:
-        case "text":
-            return PlainTextResponse(result["text"] + "\n")
-        case "srt":
-            return PlainTextResponse(to_srt(result["segments"]))
-        case "vtt":
-            return PlainTextResponse(to_vtt(result["segments"]))
-        case "json":
-            return json_response(Transcript(text=result["text"], usage=AudioUsage(seconds=result["duration"])))
-    return json_response(_verbose(result, options).model_dump(exclude_none=True))
+    if write := _SUBTITLES.get(request.response_format):
+        return PlainTextResponse(await served.run(lambda: write(result["segments"], **limits)))
+    if request.response_format == "text":
+        return PlainTextResponse(result["text"] + "\n")
+    usage = AudioUsage(seconds=result["duration"] - (request.start or 0))
+    if request.response_format == "json":
+        return json_response(Transcript(text=result["text"], usage=usage))
+    return json_response(_verbose(result, options, usage).model_dump(exclude_none=True))
+
+
+def _cue_limits(request: TranslationRequest) -> dict[str, Any]:
+    limits = request.given("max_line_width", "max_lines", "max_cue_seconds")
+    for name, value in limits.items():
+        if request.response_format not in _SUBTITLES:
+            raise ApiError(f"'{name}' needs the response_format srt or vtt.", name)
+        with naming(name, name):
+            CueLimits(**{name: value})
+    return limits
 
 
 async def _events(chunks: AsyncGenerator[Any]) -> AsyncGenerator[dict[str, Any]]:
@@ -138,7 +166,7 @@ async def _events(chunks: AsyncGenerator[Any]) -> AsyncGenerator[dict[str, Any]]
     yield {"type": "transcript.text.done", "text": text}
 
 
-def _verbose(result: Mapping[str, Any], options: Mapping[str, Any]) -> VerboseTranscript:
+def _verbose(result: Mapping[str, Any], options: Mapping[str, Any], usage: AudioUsage) -> VerboseTranscript:
     segments, language = result["segments"], "en" if options["translate"] else result["language"] or ""
     words = [Word(**word | {"word": word["word"].strip()}) for each in segments for word in each.get("words", ())]
     return VerboseTranscript(
@@ -151,5 +179,5 @@ def _verbose(result: Mapping[str, Any], options: Mapping[str, Any]) -> VerboseTr
             for index, each in enumerate(segments)
         ],
         words=words if options["timestamps"] == "word" else None,
-        usage=AudioUsage(seconds=result["duration"]),
+        usage=usage,
     )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from modelyard.graphs.graph import Array
+from modelyard.graphs.heads import Heads
 
 POSITIONS = 16  # of a block
 _FEATURES = 16  # of a vector
@@ -27,3 +28,12 @@ def write_layers(cache: Array, blocks: Sequence[int], tensors: Sequence[Array] |
         arranged = by_block.transpose(1, 0, 3, 2, 4) if is_value else by_block.transpose(1, 0, 3, 4, 2)
         part = cache[:, layer * stride : (layer + 1) * stride].view(tensor.dtype)
         part.reshape(len(cache), heads, 2, *arranged.shape[2:])[blocks, :, is_value] = arranged
+
+
+def read_keys(cache: Array, blocks: Sequence[int], heads: Heads, dtype: DTypeLike, layer: int, head: int) -> Array:
+    """One head's keys, [positions, size], as `write_layers` stored them. The last block's padding comes with them."""
+    stride = layer_bytes(heads.count, heads.size, dtype)
+    part = cache[:, layer * stride : (layer + 1) * stride].view(dtype)
+    by_block = part.reshape(len(cache), heads.count, 2, -1, POSITIONS)[blocks, head, 0, : heads.size]
+    keys: Array = by_block.transpose(0, 2, 1).reshape(-1, heads.size)
+    return keys

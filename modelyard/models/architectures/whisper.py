@@ -11,6 +11,7 @@ from modelyard.generation.decoder import Feed, Logits
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
 from modelyard.graphs.batch import FrameBatch, decoder_batch
 from modelyard.graphs.graph import Array, Graph
+from modelyard.graphs.native.blocks import read_keys
 from modelyard.graphs.precision import Target
 from modelyard.models import Settings
 from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
@@ -25,6 +26,10 @@ from modelyard.runtime.session import Session
 from modelyard.tasks import Tasks
 
 _EPSILON = 1e-5
+_ONE_THREAD = 2**18  # multiplications: OpenBLAS shares a larger product out
+
+_Reading = tuple[Logits, Array, list[Array]]
+"""Of one pass over known tokens: the logits, the queries to the encoder, and the keys of each aligned head."""
 
 
 class WhisperSettings(Settings):
@@ -152,42 +157,51 @@ class Whisper(SpeechGenerator, GraphGenerator):
         return encoded
 
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
-        cross, heads = self._cross(hidden_states), self.settings.decoder_heads
-        logits, queries = self._read(tokens, hidden_states, cross)
+        heads, read = self.settings.decoder_heads, self._read_paged if self.kernels == "native" else self._read_whole
+        logits, queries, keys = read(hidden_states, tokens)
         queries = queries.reshape(len(tokens), -1, heads.count, heads.size).astype(np.float32) * heads.score_scale
-        scores = [queries[:, layer, head] @ cross[f"cross.{layer}.key"][0, head].T for layer, head in self._aligned]
-        return np.stack(scores), logits
+        pairs = zip(self._aligned, keys, strict=True)
+        return np.stack([_scores(queries[:, layer, head], own) for (layer, head), own in pairs]), logits
 
     def logits_in_parts(self, hidden_states: Array, token: int, parts: Sequence[range]) -> Logits:
         if self.kernels != "native":  # a portable graph attends to whole windows alone
             return super().logits_in_parts(hidden_states, token, parts)
-        cross = self._cross(hidden_states).values()
+        [cross] = _encode(self._session("memory"), [hidden_states])
 
         def encode(sources: Sequence[range]) -> Iterator[list[Array]]:
-            return ([tensor[0, :, part.start : part.stop] for tensor in cross] for part in sources)
+            return ([tensor[:, part.start : part.stop] for tensor in cross] for part in sources)
 
         decoder = PagedDecoder(self._session("decoder"), self._budget, encode)
         return decoder.step([Feed(slot, [token], 1) for slot in decoder.open(parts)])
 
-    def _cross(self, hidden_states: Array) -> dict[str, Array]:
-        memory = self._session("memory")
-        return dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
+    def _read_paged(self, hidden_states: Array, tokens: Sequence[int]) -> _Reading:
+        """The engine has just decoded this window, so as a rule it still holds the window's keys and values."""
+        heads, dtype = self.settings.decoder_heads, self._session("memory").outputs["cross.0.key"].dtype
+        queries = np.empty((len(tokens), self._session("decoder").outputs["cross_queries"].shape[1]), np.float32)
+        with self.engine.between_steps() as shared:
+            held = isinstance(shared, PagedDecoder) and shared.can_reread(hidden_states, len(tokens))
+            decoder: Any = shared if held else self.new_decoder()
+            [slot] = decoder.open([hidden_states])
+            try:
+                logits = decoder.step([Feed(slot, tokens, len(tokens))], {"cross_queries": queries})
+                keys = [
+                    read_keys(decoder.pool.array, slot.source.blocks, heads, dtype, *each) for each in self._aligned
+                ]
+            finally:
+                decoder.release(slot)
+        return logits, queries, [own[: len(hidden_states)] for own in keys]
 
-    def _read(self, tokens: Sequence[int], hidden_states: Array, cross: Mapping[str, Array]) -> list[Array]:
-        """The logits and the queries to the encoder, in one pass and apart from the engine."""
-        session = self._session("decoder")
-        if self.kernels == "native":
-            decoder = PagedDecoder(session, self._budget, lambda _: [[tensor[0] for tensor in cross.values()]])
-            queries = np.empty((len(tokens), session.outputs["cross_queries"].shape[1]), np.float32)
-            feed = Feed(decoder.open([hidden_states])[0], tokens, len(tokens))
-            return [decoder.step([feed], {"cross_queries": queries}), queries]
+    def _read_whole(self, hidden_states: Array, tokens: Sequence[int]) -> _Reading:
+        memory, session = self._session("memory"), self._session("decoder")
+        cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
         feeds = {**cross, "input_ids": np.array([tokens], np.int64)}
         for name, (dtype, shape) in session.inputs.items():
             if name.startswith("past."):
                 feeds[name] = np.zeros((1, shape[1], len(tokens), shape[3]), dtype)
         feeds["past_lengths"] = feeds["source_indices"] = np.zeros(1, np.int32)
         feeds["input_lengths"] = feeds["logit_counts"] = np.array([len(tokens)], np.int32)
-        return session.run(feeds, ["logits", "cross_queries"])
+        logits, queries = session.run(feeds, ["logits", "cross_queries"])
+        return logits, queries, [cross[f"cross.{layer}.key"][0, head] for layer, head in self._aligned]
 
     @property
     def _aligned(self) -> list[tuple[int, int]]:
@@ -207,6 +221,12 @@ class Whisper(SpeechGenerator, GraphGenerator):
 def _keys(g: Builder, name: str) -> Linear:
     """Keys alone have no bias."""
     return Linear(name, g.weight(f"{name}.weight"))
+
+
+def _scores(queries: Array, keys: Array) -> Array:
+    """In small products, since a large one would wake NumPy's threads, which then spin beside the model's."""
+    queries, keys, step = np.ascontiguousarray(queries), keys.astype(np.float32), max(_ONE_THREAD // queries.size, 1)
+    return np.concatenate([queries @ keys[start : start + step].T for start in range(0, len(keys), step)], axis=1)
 
 
 def _encode(memory: Session, sources: Sequence[Array]) -> Iterator[list[Array]]:

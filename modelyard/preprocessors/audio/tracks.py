@@ -172,6 +172,7 @@ class Track:
 def _chosen(container: Any, wanted: int | str | None, name: str) -> Any:
     tracks = container.streams.audio
     labels = [[each.metadata[key] for key in ("language", "title") if key in each.metadata] for each in tracks]
+    found: list[Any]
     if wanted is None:  # FFmpeg passes over a track that has no packet near the start
         found = [container.streams.best("audio") or next(iter(tracks), None)]
     elif isinstance(wanted, int):

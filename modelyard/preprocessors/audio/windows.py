@@ -17,7 +17,7 @@ _AUDIBLE, _NOTHING = -45, -85  # dB of full scale. Between them, sound is what s
 _STANDS_OUT = 6  # dB
 _NEAR_THE_PEAKS = 15  # dB
 _CLICK, _FEW_WORDS = 8, 40  # frames
-_SHORTEST_PHRASE, _LONGEST_PHRASE = 60, 200  # frames
+_SHORTEST_PAUSE, _SHORTEST_PHRASE, _LONGEST_PHRASE = 12, 60, 200  # frames
 _LONG_SILENCE, _MARGIN = 100, 25  # frames: an edge that is silent for longer than the one is trimmed to the other
 
 
@@ -61,6 +61,14 @@ class Window(NamedTuple):
         first, last = int(earliest * len(levels)), int(latest * len(levels))
         cost = levels[first:last] - np.linspace(0, _STANDS_OUT / 2, last - first)
         return (first + int(cost.argmin())) * FRAME
+
+    def pauses(self) -> list[range]:
+        """The frames of each stretch that is far quieter than the speech, and too long to be part of a word."""
+        levels = _levels(self.samples, 5)
+        floor, peaks = np.percentile(np.maximum(levels, _NOTHING), [10, 90])
+        speech = self.sounding() & (levels > min(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS))
+        edges = np.flatnonzero(np.diff(speech, prepend=True, append=True)).reshape(-1, 2).tolist()
+        return [range(start, stop) for start, stop in edges if stop - start >= _SHORTEST_PAUSE]
 
     def phrases(self) -> list["Window"]:
         """Parts of a few seconds each, cut at the deepest pauses."""

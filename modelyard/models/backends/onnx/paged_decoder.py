@@ -81,6 +81,11 @@ class PagedDecoder:
             count += whole - len(own) + width * (_blocks_for(length) - whole)
         return (count + len(held)) * self.pool.block_bytes
 
+    def can_reread(self, context: Sized, length: int) -> bool:
+        """Whether it still holds this source, and has free blocks for a sequence of `length` tokens."""
+        source = self._sources.get(id(context))
+        return bool(source and source.blocks) and self.pool.used + _blocks_for(length) <= self.pool.capacity
+
     def open(self, contexts: Sequence[Any]) -> list[Chain]:
         sources = [None if each is None else self._sources.setdefault(id(each), Source(each)) for each in contexts]
         return [self._new_chain(source) for source in sources]

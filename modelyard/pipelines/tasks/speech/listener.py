@@ -104,7 +104,7 @@ class Listener:
             return []
         whole, found = await self._encode(window), list[Segment]()
         if self._options.multilingual:
-            parts = await Phrases(whole, self._writer).by_language(self._encode)
+            parts = await Phrases(whole, self._writer).by_language(self._encode, self.language)
         else:
             parts = [whole]
             await self._warn_of_switch(whole)
@@ -126,7 +126,7 @@ class Listener:
             return
         doubt = whole.probe.probability < _SURELY_UNMIXED and len(whole.window.samples) >= 2 * _PLAIN_SPEECH
         if doubt and not self._options.language and (phrases := Phrases(whole, self._writer)).seem_mixed:
-            parts = await phrases.by_language(self._encode)
+            parts = await phrases.by_language(self._encode, self.language)
         for window, _, probe in parts:
             plain = probe.probability >= _PLAINLY and probe.no_speech < 0.5 and len(window.samples) >= _PLAIN_SPEECH
             if plain and len(heard) < 2 and probe.language not in heard:

@@ -40,6 +40,7 @@ class SpeechRecognitionPipeline(Pipeline):
     default_preprocessor = AudioPreprocessor
     model_protocol = SpeechGenerator
     requests_at_once = WINDOWS_AT_ONCE
+    word_times = {"timestamps": "word"}
 
     def take_model(self) -> None:
         self.audio = cast(AudioPreprocessor, steps_of(self.preprocessor)[-1])

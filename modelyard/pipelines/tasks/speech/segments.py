@@ -1,5 +1,6 @@
 """A window's tokens, as stretches of text with their times. A word's come from where the decoder looks meanwhile."""
 
+import functools
 import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -10,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelyard.generation.decoder import Logits
-from modelyard.generation.search import log_softmax
 from modelyard.pipelines.tasks.speech.attempts import Attempt, Controls, Writer
 from modelyard.preprocessors.audio import FRAME, RATE, Window
 
-_LONGEST_USUAL_WORD = 35  # frames
+_LONGEST_USUAL_WORD, _EARLY = 35, 15  # frames
 
 
 class Word(TypedDict):
@@ -85,7 +85,10 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
     starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
     time_words([word for group in groups for word in group], text, starts, writer.controls.only_text(logits[first:-1]))
 
+    pauses = window.pauses()
     for segment, group in zip(segments, groups, strict=True):
+        for word in group:
+            word.leave_out(pauses)
         segment["words"] = words = [
             Word(
                 word=word.text.strip(),
@@ -114,6 +117,15 @@ class Spoken:
     end: int = 0
     probability: float = 0
 
+    def leave_out(self, pauses: Sequence[range]) -> None:
+        """No word holds a pause. It lies on the side that has more of its time, given that the path runs early."""
+        for pause in pauses:
+            if pause.start < self.end and self.start < pause.stop:
+                if pause.start - self.start < self.end - pause.stop + _EARLY:
+                    self.start = max(self.start, min(pause.stop, self.end - 1))
+                elif self.start < pause.start:
+                    self.end = pause.start
+
 
 def split_words(
     tokens: Sequence[int], decode: Callable[[Sequence[int]], str], offset: int, *, spaced: bool
@@ -137,7 +149,7 @@ def split_words(
 
 def time_words(words: Sequence[Spoken], tokens: Sequence[int], starts: Sequence[int], logits: Logits) -> None:
     """`starts` has the frame at which each token begins, and one more for the end. `logits` predict each token."""
-    probabilities = np.exp(log_softmax(logits)[np.arange(len(tokens)), tokens])
+    probabilities = np.array([_softmax(row)[token] for row, token in zip(logits, tokens, strict=True)])
     for word in words:
         word.start, word.end = starts[word.tokens.start], starts[word.tokens.stop]
         word.probability = float(probabilities[word.tokens].mean())
@@ -154,13 +166,23 @@ def time_words(words: Sequence[Spoken], tokens: Sequence[int], starts: Sequence[
 
 def token_starts(scores: NDArray[np.float32], skipped: int, smoothing: int) -> list[int]:
     """From attention scores, [heads, tokens, frames], the frame at which each token but the first `skipped` begins."""
-    weights = np.exp(log_softmax(scores))
-    weights = (weights - weights.mean(axis=1, keepdims=True)) / (weights.std(axis=1, keepdims=True) + 1e-12)
-    half = smoothing // 2
-    total = np.zeros(weights[0, skipped:].shape)
-    for head in np.pad(weights[:, skipped:], [(0, 0), (0, 0), (half, half)], "reflect"):
-        total += np.sort(np.lib.stride_tricks.sliding_window_view(head, 2 * half + 1, axis=1))[..., half]
-    return cheapest_path(-total)
+    total = np.zeros(scores[0, skipped:].shape, np.float32)
+    for head in scores:  # one at a time fits in the processor's cache
+        weights = _softmax(head)
+        weights = (weights - weights.mean(axis=0)) / (weights.std(axis=0) + 1e-12)
+        total += median_filter(weights[skipped:], smoothing // 2)
+    return cheapest_path(-total.astype(np.float64))
+
+
+def median_filter(rows: NDArray[np.float32], half: int) -> NDArray[np.float32]:
+    """The median of each value and `half` on either side. A bubble sort of whole arrays is quicker than many sorts."""
+    padded = np.pad(rows, [(0, 0), (half, half)], "reflect")
+    values = [padded[:, shift : shift + rows.shape[1]] for shift in range(2 * half + 1)]
+    for _ in range(half):  # each pass takes out the largest
+        largest = values.pop()
+        for place, other in enumerate(values):
+            values[place], largest = np.minimum(largest, other), np.maximum(largest, other)
+    return functools.reduce(np.maximum, values)
 
 
 def cheapest_path(cost: NDArray[np.float64]) -> list[int]:
@@ -183,6 +205,12 @@ def cheapest_path(cost: NDArray[np.float64]) -> list[int]:
         if column and totals[row - 1, column - 1] < totals[row - 1, column]:
             column -= 1
     return starts[::-1]
+
+
+def _softmax(scores: NDArray[np.float32]) -> NDArray[np.float32]:
+    powers: NDArray[np.float32] = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    powers /= powers.sum(axis=-1, keepdims=True)
+    return powers
 
 
 def _is_punctuation(text: str) -> bool:

@@ -18,6 +18,7 @@ SURE = 0.8  # the probability of a language
 
 _LEAST_CHANCE = 0.01  # no phrase rules a language out
 _SWITCH = 2.2  # in nats. There and back, it takes a phrase that is `SURE`
+_EDGE = 0.9 * _SWITCH  # less, so that silence at an edge stays with the speech beside it
 
 
 class Encoded(NamedTuple):
@@ -40,8 +41,8 @@ class Phrases:
     def seem_mixed(self) -> bool:
         return any(probe and probe.language != self._whole.probe.language for probe in self._sure)
 
-    async def by_language(self, encode: Callable[[Window], Awaitable[Encoded]]) -> list[Encoded]:
-        """The window, in parts of one language each."""
+    async def by_language(self, encode: Callable[[Window], Awaitable[Encoded]], before: str | None) -> list[Encoded]:
+        """The window, in parts of one language each. `before` is the language that was spoken up to it."""
         whole = self._whole
         if len(self._phrases) == 1:
             return [whole]
@@ -53,7 +54,11 @@ class Phrases:
                 alone = (await encode(phrase)).probe
                 evidence[place] = _evidence(alone) * (1 - alone.no_speech)
 
-        path = likeliest_path(evidence, list(whole.probe.chances).index(whole.probe.language))
+        # Any other language counts as a switch at an edge too, so that a phrase there needs the same evidence.
+        codes, usual = list(whole.probe.chances), whole.probe.language
+        evidence[0] -= _EDGE * ~np.isin(codes, [usual, before or usual])
+        evidence[-1] -= _EDGE * ~np.isin(codes, [usual])
+        path = likeliest_path(evidence)
         runs = [next(run)[1] for _, run in groupby(zip(path, self._phrases, strict=True), lambda pair: pair[0])]
         if len(runs) == 1:
             return [whole]
@@ -66,18 +71,13 @@ class Phrases:
         return bool(before and after and before.language == after.language)
 
 
-def likeliest_path(evidence: NDArray[np.float64], usual: int) -> Sequence[int]:
-    """Viterbi's path through [phrases, languages] of log-probabilities, where each switch has a cost.
-
-    To begin or end in a language other than the `usual` one costs nearly as much, so that the edges are no exception.
-    """
-    languages = np.arange(evidence.shape[1])
-    edge = -0.9 * _SWITCH * (languages != usual)
-    totals, sources = edge + evidence[0], []
+def likeliest_path(evidence: NDArray[np.float64]) -> Sequence[int]:
+    """Viterbi's path through [phrases, languages] of log-probabilities, where each switch has a cost."""
+    languages, totals, sources = np.arange(evidence.shape[1]), evidence[0], []
     for row in evidence[1:]:
         sources.append(np.where(totals >= totals.max() - _SWITCH, languages, totals.argmax()))
         totals = np.maximum(totals, totals.max() - _SWITCH) + row
-    path = [int((totals + edge).argmax())]
+    path = [int(totals.argmax())]
     for source in reversed(sources):
         path.append(int(source[path[-1]]))
     return path[::-1]
