@@ -1,6 +1,7 @@
 """modelyard, through its public API."""
 
 import time
+from contextlib import closing
 from itertools import cycle, islice
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from benchmarks.engines import AGGREGATION, Completion, Entity
 from modelyard import build_pipeline
+from modelyard.subtitles import to_srt
 
 
 class Generator:
@@ -16,9 +18,9 @@ class Generator:
             "text-generation", model, device="cpu", threads=threads, precision=precision, **options
         )
 
-    def generate(self, prompts: list[str], new_tokens: int) -> list[Completion]:
+    def generate(self, prompts: list[str], new_tokens: int, **form: str) -> list[Completion]:
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-        results = self._pipe(prompts, batch_size=len(prompts), **lengths)
+        results = self._pipe(prompts, batch_size=len(prompts), **lengths, **form)
         return [Completion(result["usage"]["prompt_tokens"], result["token_ids"]) for result in results]
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
@@ -46,6 +48,21 @@ class Generator:
             seconds.append(time.perf_counter() - start)
             messages.append({"role": "assistant", "content": [first, *chunks][-1]["text"]})
         return seconds
+
+
+class ConstrainedGenerator(Generator):
+    def generate_matching(self, regex: str, prompts: list[str], new_tokens: int) -> list[Completion]:
+        return self.generate(prompts, new_tokens, regex=regex)
+
+    def first_token(self, prompt: str, options: list[dict[str, Any]]) -> float:
+        """The mean seconds until a stream's first chunk, over one call with each set of options."""
+        seconds = 0.0
+        for each in options:
+            start = time.perf_counter()
+            with closing(self._pipe.stream_generate(prompt, **each)) as chunks:
+                next(chunks)
+                seconds += time.perf_counter() - start
+        return seconds / len(options)
 
 
 class Translator:
@@ -132,6 +149,17 @@ class Transcriber:
 
     def transcribe(self, paths: list[str]) -> list[str]:
         return [self._pipe(path)["text"] for path in paths]
+
+    def result(self, path: str, options: dict[str, Any]) -> dict[str, Any]:
+        return self._pipe(path, **options)
+
+    def texts(self, languages: dict[str, str]) -> list[str]:
+        """For each path. The seed makes these the words that `subtitles` hears."""
+        return [self._pipe(path, language=language, seed=0)["text"] for path, language in languages.items()]
+
+    def subtitles(self, languages: dict[str, str]) -> list[str]:
+        results = (self._pipe(path, language=code, seed=0, timestamps="word") for path, code in languages.items())
+        return [to_srt(result["segments"]) for result in results]
 
 
 class Graph:

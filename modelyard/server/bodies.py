@@ -1,31 +1,23 @@
-"""JSON in and out: parsed within limits, checked against records of parameters, and sent whole or as events."""
+"""JSON in and out: parsed within limits, checked against records of parameters, and written back."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import aclosing
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from typing import Annotated, Any, ClassVar
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 from modelyard.errors import suggest
-from modelyard.server.errors import ApiError, ErrorBody, explain
+from modelyard.server.errors import ApiError, ErrorBody
 
 MAX_NESTING = 32  # levels of JSON
 _QUICK_BYTES = 65_536  # a larger body is checked in a thread
 _NAME_CHARACTERS = 64
 
 Neutral = Mapping[str, tuple[Any, ...]]
-
-_Value = TypeVar("_Value")
-
-ALSO_STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
-"""For a route's `responses`."""
 
 
 class Parameters(BaseModel):
@@ -51,9 +43,47 @@ class Parameters(BaseModel):
             else:
                 allowed = "".join(f", or set it to {json.dumps(each)}" for each in cls.neutral[key][:1])
                 reason = f"is not supported by this server. Leave it out{allowed}."
-            context = {"reason": reason, "parameter": name}
-            raise pydantic_core.PydanticCustomError("unsupported_parameter", "{reason}", context)
+            raise fault(name, reason)
         return {key: value for key, value in given.items() if key in known}
+
+
+def fault(parameter: str, reason: str | None = None) -> pydantic_core.PydanticCustomError:
+    """For a record's validator to raise about one of its parameters. With no `reason`, that one is missing."""
+    context = {"reason": reason or "is missing.", "parameter": parameter}
+    return pydantic_core.PydanticCustomError("unsupported_parameter" if reason else "absent", "{reason}", context)
+
+
+def by_type(otherwise: str) -> Discriminator:
+    """Chooses a union's member by its `type`. Tags are written `<type>`, which keeps them out of an error's `param`."""
+
+    def tag(value: Any) -> str:
+        kind = value.get("type", "message") if isinstance(value, dict) else getattr(value, "type", "text")
+        return f"<{kind}>"
+
+    return Discriminator(tag, custom_error_type="unsupported_type", custom_error_message=otherwise)
+
+
+def only_type(kind: str) -> BeforeValidator:
+    """Refuses another type by its name, rather than by the first of its keys that is unknown."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and value.get("type", kind) != kind:
+            raise fault("type", f"is {str(value['type'])[:_NAME_CHARACTERS]!r}, and only {kind!r} is supported.")
+        return value
+
+    return BeforeValidator(check)
+
+
+def text_parts(*kinds: str) -> Callable[[Any], Any]:
+    """A validator of a message's content: a text, or parts of these types."""
+
+    def as_parts(content: Any) -> Any:
+        parts = content if isinstance(content, list) else []
+        if any(isinstance(part, dict) and part.get("type") not in kinds for part in parts):
+            raise ValueError(f"only parts of the type {' or '.join(map(repr, kinds))} are supported")
+        return [{"type": kinds[0], "text": content}] if isinstance(content, str) else content
+
+    return as_parts
 
 
 def _as_texts(value: Any) -> Any:
@@ -126,62 +156,3 @@ class _Route(APIRoute):
             return await handle(_Request(request.scope, request.receive))
 
         return handle_within_limits
-
-
-class EventStream(StreamingResponse):
-    """Sends each event as JSON, and then `[DONE]`. However it ends, the events' source is closed."""
-
-    media_type = "text/event-stream"
-
-    @classmethod
-    async def start(cls, events: AsyncGenerator[Any]) -> Self:
-        """Wait for the first event, so that a request that is refused still gets its status."""
-        return cls(events, await anext(events, None))
-
-    def __init__(self, events: AsyncGenerator[Any], first: Any) -> None:
-        self._events = events
-        super().__init__(self._lines(first), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events):
-            await self.stream_response(send)  # the gate watches for the client's leaving
-
-    async def _lines(self, first: Any) -> AsyncGenerator[bytes]:
-        try:
-            yield _line(first)
-            async for event in self._events:
-                yield _line(event)
-        except Exception as error:
-            yield _line(explain(error).body)
-        else:
-            yield b"data: [DONE]\n\n"
-
-
-def _line(event: Any) -> bytes:
-    return b"data: " + to_json(event) + b"\n\n"
-
-
-async def merged(streams: Sequence[AsyncGenerator[_Value]]) -> AsyncGenerator[tuple[int, _Value]]:
-    """Read streams side by side, and yield each value with its stream's index. If one fails, all of them stop."""
-    arrivals: asyncio.Queue[tuple[int, _Value] | Exception | None] = asyncio.Queue(1)
-
-    async def read(index: int) -> None:
-        try:
-            async with aclosing(streams[index]) as stream:
-                async for value in stream:
-                    await arrivals.put((index, value))
-        except Exception as error:
-            await arrivals.put(error)
-        else:
-            await arrivals.put(None)
-
-    readers = [asyncio.create_task(read(index)) for index in range(len(streams))]
-    try:
-        for _ in readers:
-            while arrival := await arrivals.get():
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    finally:
-        for reader in readers:
-            reader.cancel()
