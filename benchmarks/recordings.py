@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import av
+import numpy as np
 
 from benchmarks.data import Clip
 
@@ -26,6 +27,13 @@ def join(clips: Iterable[Clip], path: Path, seconds: float = float("inf")) -> Cl
                 file.writeframes(b"".join(frame.to_ndarray().tobytes() for frame in frames))
             texts.append(clip.text)
         return Clip(str(path), file.tell() / RATE, " ".join(texts))
+
+
+def samples_of(path: str) -> np.ndarray:
+    with av.open(path) as container:
+        resampler = av.AudioResampler("flt", "mono", RATE, frame_size=RATE)
+        frames = (each for frame in [*container.decode(audio=0), None] for each in resampler.resample(frame))
+        return np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
 
 def shuffled(clips: Sequence[Clip], seed: int) -> list[Clip]:

@@ -28,6 +28,14 @@ class Completion(NamedTuple):
     token_ids: list[int]
 
 
+class Final(NamedTuple):
+    """Text of a live stream, and the seconds from its start at which that was final."""
+
+    text: str
+    time: float
+    peak_megabytes: float = 0
+
+
 class Entity(NamedTuple):
     type: str
     start: int

@@ -162,6 +162,11 @@ class Transcriber:
         return [to_srt(result["segments"]) for result in results]
 
 
+class CtcTranscriber(Transcriber):
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        self._pipe = build_pipeline("auto-speech-recognition", model, device="cpu", threads=threads, precision=precision)
+
+
 class Graph:
     def __init__(self, model: str, threads: int) -> None:
         self._pipe = build_pipeline("onnx-base", model, device="cpu", threads=threads)

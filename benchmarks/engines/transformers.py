@@ -10,6 +10,7 @@ import transformers
 
 from benchmarks.engines import AGGREGATION, BATCH_SIZE, Completion, Entity
 from benchmarks.engines.checkpoints import download
+from benchmarks.recordings import samples_of
 
 
 def _load(kind: Any, model: str, threads: int) -> tuple[Any, Any]:
@@ -122,6 +123,17 @@ class ImageClassifier(_Pipeline):
     def predict(self, paths: list[str], batch_size: int = BATCH_SIZE) -> list[list[tuple[str, float]]]:
         results = self._pipe(paths, batch_size=batch_size)
         return [[(each["label"], each["score"]) for each in result] for result in results]
+
+
+class CtcTranscriber(_Pipeline):
+    """It is given samples, since for a file it would start the ffmpeg program."""
+
+    def __init__(self, model: str, threads: int) -> None:
+        super().__init__("automatic-speech-recognition", model, threads)
+
+    @torch.inference_mode()
+    def transcribe(self, paths: list[str]) -> list[str]:
+        return [self._pipe(samples_of(path))["text"] for path in paths]
 
 
 class Normaliser:

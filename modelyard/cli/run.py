@@ -48,6 +48,7 @@ def run(
     ] = None,
     form: Annotated[Format | None, typer.Option("--format", "-f", help="How to write each result.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Short for --format json: a line for each result.")] = False,
+    live: Annotated[bool, typer.Option("--live", help="Print the text of audio from stdin as it arrives.")] = False,
     max_line_width: LineWidth = None,
     max_lines: Lines = None,
     max_cue_seconds: CueSeconds = None,
@@ -86,6 +87,12 @@ def run(
     limits = cue_limits(written, max_line_width=max_line_width, max_lines=max_lines, max_cue_seconds=max_cue_seconds)
     given = {"system": system, "schema": schema and read_settings(schema)}
     settings = [*(settings or ()), *(f"{key}={json.dumps(value)}" for key, value in given.items() if value is not None)]
+
+    if live:
+        _refuse(bool(source or output or column or ray or overwrite or chat), "--live reads one stream, and writes to stdout.")
+        from modelyard.cli.live import run_live
+
+        raise typer.Exit(run_live(lambda: open_pipeline(target, model, settings), inputs or [], form or Format.TEXT))
 
     if source is None:
         _refuse(column is not None or ray is not None, "--column and --ray need --input FILE.")

@@ -218,6 +218,10 @@ class SpeechGenerator(Generator):
         """Encode one window: from log-mel features, [bins, 2 x frames], to [frames, width]."""
         raise NotImplementedError
 
+    def brief_states(self, features: Array, positions: Array) -> Array:
+        """`hidden_states`, where it may save time by keeping only these frames: all the sound, and some padding."""
+        return self.hidden_states(features)
+
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
         """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
         raise NotImplementedError

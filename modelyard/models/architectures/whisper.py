@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from modelyard.generation.decoder import Feed, Logits
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
-from modelyard.graphs.batch import FrameBatch, decoder_batch
+from modelyard.graphs.batch import FrameBatch, SingleBatch, decoder_batch
 from modelyard.graphs.graph import Array, Graph
 from modelyard.graphs.native.blocks import read_keys
 from modelyard.graphs.precision import Target
@@ -84,14 +84,14 @@ class Whisper(SpeechGenerator, GraphGenerator):
         x = g.attention(g.linear(x, "q_proj", _keys(g, "k_proj"), "v_proj", bias=True), heads=heads)
         return g.linear(x, "out_proj", bias=True)
 
-    def encode(self, g: Builder, features: Value) -> Value:
+    def encode(self, g: Builder, features: Value, positions: Value | None = None) -> Value:
         s, g = self.settings, g.at("encoder")
         x = features
         for name, stride in (("conv1", 1), ("conv2", 2)):
             weight, bias = (g.constant(g.weight(f"{name}.{kind}"), name) for kind in ("weight", "bias"))
             x = g.activation(g.op("Conv", x.cast(weight.dtype), weight, bias, pads=[1, 1], strides=[stride]), "gelu")
-        x = g.op("Transpose", x, perm=[0, 2, 1], width=s.d_model) + g.constant(g.weight("embed_positions.weight"))
-        x = g.op("Flatten", x, axis=2)
+        places = g.embed(positions, "embed_positions") if positions else g.constant(g.weight("embed_positions.weight"))
+        x = g.op("Flatten", g.op("Transpose", x, perm=[0, 2, 1], width=s.d_model) + places, axis=2)
         for layer in range(s.encoder_layers):
             x = x + self.self_attention(g.at(f"layers.{layer}"), x, s.encoder_heads)
             x = x + self.mlp(g.at(f"layers.{layer}"), x)
@@ -126,21 +126,25 @@ class Whisper(SpeechGenerator, GraphGenerator):
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         s, frames, heads = self.settings, self.settings.max_source_positions, self.settings.decoder_heads
 
+        def windows(graph: Graph, target: Target) -> tuple[FrameBatch, int | str]:
+            """A native graph takes one window, which may leave frames out. A portable one takes whole windows."""
+            return (SingleBatch(graph), "frames") if target.kernels == "native" else (FrameBatch(graph, frames), frames)
+
         def encoder(graph: Graph, weights: Weights, target: Target) -> None:
-            batch = FrameBatch(graph, frames)
-            features = graph.input("input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames])
-            encoded = self.encode(Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND), features)
-            graph.output("hidden_states", batch.pad(encoded), ["batch", frames, s.d_model])
+            (batch, length), whole = windows(graph, target), target.kernels != "native"
+            features = graph.input("input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames if whole else "steps"])
+            positions = None if whole else graph.input("positions", np.int64, [length])
+            encoded = self.encode(Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND), features, positions)
+            graph.output("hidden_states", batch.pad(encoded), ["batch", length, s.d_model])
 
         def memory(graph: Graph, weights: Weights, target: Target) -> None:
-            g = Builder(FrameBatch(graph, frames), weights, target).at(role=Role.COMPUTE_BOUND)
-            encoded = graph.input("hidden_states", target.dtype(), ["batch", frames, s.d_model])
+            batch, length = windows(graph, target)
+            g = Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND)
+            encoded = graph.input("hidden_states", target.dtype(), ["batch", length, s.d_model])
+            shape = graph.ints([*((-1, frames) if length == frames else (1, -1)), heads.count, heads.size])
             for name, x in self.memory(g, graph.op("Flatten", encoded, axis=2, width=s.d_model)).items():
-                apart = graph.op(
-                    "Reshape", x.cast(target.cache_dtype), graph.ints([-1, frames, heads.count, heads.size])
-                )
-                by_head = graph.op("Transpose", apart, perm=[0, 2, 1, 3])
-                graph.output(name, by_head, ["batch", heads.count, frames, heads.size])
+                by_head = graph.op("Transpose", graph.op("Reshape", x.cast(target.cache_dtype), shape), perm=[0, 2, 1, 3])
+                graph.output(name, by_head, ["batch", heads.count, length, heads.size])
 
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:
             batch = decoder_batch(graph, target)
@@ -151,7 +155,13 @@ class Whisper(SpeechGenerator, GraphGenerator):
         return {"encoder": encoder, "memory": memory, "decoder": decoder}
 
     def hidden_states(self, features: Array) -> Array:
-        (states,) = self._session("encoder").run({"input_features": features[None]})
+        return self.brief_states(features, np.arange(self.settings.max_source_positions))
+
+    def brief_states(self, features: Array, positions: Array) -> Array:
+        feeds = {"input_features": features[None]}
+        if self.kernels == "native":  # every frame of padding has the same features, so any of them will do
+            feeds = {"input_features": features[None, :, : 2 * len(positions)], "positions": positions}
+        (states,) = self._session("encoder").run(feeds)
         check_finite(states)
         encoded: Array = states[0]
         return encoded

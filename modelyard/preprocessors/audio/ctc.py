@@ -12,6 +12,7 @@ from modelyard.config import Record, check
 from modelyard.errors import ConfigError, ModelError, warn
 from modelyard.files import read_settings
 from modelyard.hub import Repository
+from modelyard.preprocessors.audio.excerpts import Excerpt
 from modelyard.preprocessors.audio.log_mel import Samples
 from modelyard.preprocessors.audio.preprocessor import PROCESSOR_NAME, SETTINGS_NAME, open_audio
 from modelyard.preprocessors.audio.signals import Recording
@@ -80,5 +81,5 @@ class CtcPreprocessor(Preprocessor):
     def files(cls, repository: Repository) -> Iterable[str]:
         return [_VOCABULARY, _ADDED, _LANGUAGE_MODEL, *_TOKENIZER_FILES, SETTINGS_NAME, PROCESSOR_NAME]
 
-    def __call__(self, data: Any) -> Recording:
-        return open_audio(data)
+    def __call__(self, data: Any, excerpt: Excerpt | None = None) -> Recording:
+        return open_audio(data, excerpt)

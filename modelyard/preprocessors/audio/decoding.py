@@ -9,8 +9,9 @@ import av
 
 from modelyard.errors import InputError
 from modelyard.preprocessors.audio.excerpts import Excerpt
+from modelyard.preprocessors.audio.log_mel import RATE
 from modelyard.preprocessors.audio.readers import open_reader
-from modelyard.preprocessors.audio.signals import Recording, converted, mixed
+from modelyard.preprocessors.audio.signals import LIVE_BLOCK, Recording, converted, mixed
 from modelyard.preprocessors.audio.tracks import Track
 
 # Containers that hold their own samples. Playlists and the like, which name other files, are left out.
@@ -27,16 +28,16 @@ def from_file(source: Any, excerpt: Excerpt) -> Recording:
             file: Any = open_reader(source, stack)
             container = stack.enter_context(av.open(file, "r", container_options=_LOCAL_ONLY, metadata_errors="ignore"))
         track = Track(name, file, container, excerpt)
-        blocks = _blocks(stack.pop_all(), track, excerpt)
+        blocks = _blocks(stack.pop_all(), track, excerpt, RATE if file.seekable() else LIVE_BLOCK)
     next(blocks)  # now closing or dropping it closes the file
     duration = track.duration if file.seekable() else None  # a pipe may be live, and then its header is no promise
     return Recording(name, blocks, duration and excerpt.ending(duration), track.guessed, excerpt.offset)
 
 
-def _blocks(stack: contextlib.ExitStack, track: Track, excerpt: Excerpt) -> Generator[Any]:
+def _blocks(stack: contextlib.ExitStack, track: Track, excerpt: Excerpt, size: int) -> Generator[Any]:
     with stack, _reading(track.name):
         yield None
-        yield from excerpt.of(mixed(converted(track.frames()), track.name), track.name)
+        yield from excerpt.of(mixed(converted(track.frames(), size), track.name), track.name)
 
 
 @contextlib.contextmanager

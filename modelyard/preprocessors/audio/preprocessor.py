@@ -1,7 +1,7 @@
 """Audio in any form, to 16 kHz mono samples that are decoded as they are needed."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from modelyard.files import read_settings
 from modelyard.hub import Repository
 from modelyard.preprocessors.audio.excerpts import Excerpt
 from modelyard.preprocessors.audio.log_mel import RATE, LogMel
-from modelyard.preprocessors.audio.signals import Recording, from_array
+from modelyard.preprocessors.audio.signals import Recording, from_array, from_blocks
 from modelyard.preprocessors.base import Preprocessor
 from modelyard.preprocessors.text.tokenizer import Tokenizer
 from modelyard.preprocessors.text.tokenizer_files import tokenizer_files
@@ -19,6 +19,8 @@ from modelyard.registry import known_keys
 
 SETTINGS_NAME = "preprocessor_config.json"
 PROCESSOR_NAME = "processor_config.json"  # where transformers 5 saves the same settings
+
+_AUDIO, _BLOCK = "Audio is a path, bytes, a binary file,", "A block of live audio is"
 
 
 class AudioPreprocessor(Preprocessor):
@@ -52,13 +54,20 @@ def open_audio(data: Any, excerpt: Excerpt | None = None) -> Recording:
         from modelyard.preprocessors.audio.decoding import from_file
 
         return from_file(data, excerpt)
+    if isinstance(data, Iterator):
+        return from_blocks((_with_rate(block, _BLOCK) for block in data), excerpt)
+    return from_array(*_with_rate(data, _AUDIO), excerpt)
+
+
+def _with_rate(data: Any, expected: str) -> tuple[Any, Any]:
     if isinstance(data, Mapping):
         if not data.keys() >= {"array", "sampling_rate"}:
             raise InputError(f"Audio as a mapping needs the keys 'array' and 'sampling_rate', not {list(data)}.")
-        return from_array(data["array"], data["sampling_rate"], excerpt)
+        return data["array"], data["sampling_rate"]
     if hasattr(data, "__array__") and getattr(data, "ndim", None) != 0:
-        return from_array(data, RATE, excerpt)
+        return data, RATE
+    advice = " Raw samples become an array with numpy.frombuffer(block, 'int16')." * isinstance(data, bytes | bytearray)
     raise InputError(
-        "Audio is a path, bytes, a binary file, an array of 16 kHz samples, or a mapping with 'array' and "
-        f"'sampling_rate'; not {type(data).__name__}."
+        f"{expected} an array of 16 kHz samples, or a mapping with 'array' and 'sampling_rate'; "
+        f"not {type(data).__name__}.{advice}"
     )

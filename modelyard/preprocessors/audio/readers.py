@@ -19,11 +19,13 @@ def open_reader(source: Any, stack: contextlib.ExitStack) -> "Reader":
         raise ValueError("it is open as text, and needs the mode 'rb'")
     if isinstance(source, str | os.PathLike):  # Path.expanduser fails on a file that is called ~draft.wav
         source = stack.enter_context(Path(os.path.expanduser(source)).open("rb"))  # noqa: SIM115
-    file = source if hasattr(source, "read") else io.BytesIO(source)
+    file: Any = source if hasattr(source, "read") else io.BytesIO(source)
     if hasattr(file, "seekable") and file.seekable():
         return Reader(file, start=file.tell())
     taken = b"".join(file.read(1) for _ in range(8))  # a pipe may give fewer bytes than it is asked for
     if not _INDEX_MAY_BE_LAST.match(taken):
+        if isinstance(file, io.BufferedReader):  # a thread that waits for it holds its lock, and Python aborts at exit
+            file, taken = file.raw, taken + file.read1()
         return Reader(file, taken=taken)
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     copy.write(taken)

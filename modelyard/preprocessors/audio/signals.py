@@ -15,6 +15,7 @@ from modelyard.preprocessors.audio.log_mel import RATE, Samples
 MAX_CHANNELS = 8  # of an array, whose shorter axis is taken for its channels
 MAX_LEVEL = 100  # of float samples, where 1 is full scale
 RATES = range(1000, 768_001)
+LIVE_BLOCK = RATE // 10  # samples: converted audio waits until it fills a block
 
 
 class Recording(NamedTuple):
@@ -34,16 +35,54 @@ class Recording(NamedTuple):
 
 
 def from_array(array: Any, rate: Any, excerpt: Excerpt) -> Recording:
-    if not isinstance(rate, numbers.Real) or rate not in RATES:
-        raise InputError(f"sampling_rate must be a whole number from {RATES[0]:,} to {RATES[-1]:,}, not {rate!r}.")
-    name, rate, samples = "The audio array", round(float(rate)), _frames_by_channels(array)
-    if excerpt.track:
-        raise InputError(f"{name} has no track {excerpt.track!r}. Only a file can have several.")
+    name, rate, samples = "The audio array", _checked_rate(rate), _frames_by_channels(array)
+    _refuse_track(name, excerpt)
     excerpt.check_start(len(samples) / rate, name)
     end = excerpt.ending(len(samples) / rate)
     samples = samples[round(excerpt.start * rate) : round(end * rate)]
-    mono = mixed((_scaled(samples[start : start + rate]) for start in range(0, len(samples), rate)), name)
-    return Recording(name, mono if rate == RATE else _resampled(mono, rate), end, offset=excerpt.offset)
+    return Recording(name, _heard([samples], rate, name), end, offset=excerpt.offset)
+
+
+def from_blocks(blocks: Iterable[tuple[Any, Any]], excerpt: Excerpt) -> Recording:
+    """Each block is an array and its rate. None is read before it is needed, or held after the next is asked for."""
+    name = "The live audio"
+    _refuse_track(name, excerpt)
+
+    def arrays(alike: Iterable[tuple[Any, Any]]) -> Iterator[Any]:
+        channels = None
+        for array, _ in alike:
+            yield (samples := _frames_by_channels(array, channels))
+            channels = samples.shape[1] if len(samples) else channels
+
+    def whole() -> Iterator[Samples]:
+        for rate, alike in groupby(blocks, lambda block: _checked_rate(block[1])):
+            yield from _heard(arrays(alike), rate, name)
+
+    def wanted() -> Generator[Samples]:
+        position = excerpt.offset
+        for block in excerpt.of(whole(), name):
+            yield block
+            if excerpt.end is not None and (position := position + len(block)) >= round(excerpt.end * RATE):
+                return
+
+    return Recording(name, wanted(), None, offset=excerpt.offset)
+
+
+def _heard(arrays: Iterable[Any], rate: int, name: str) -> Generator[Samples]:
+    """From [frames, channels] arrays, a second or less at a time."""
+    mono = mixed((_scaled(each[start : start + rate]) for each in arrays for start in range(0, len(each), rate)), name)
+    return mono if rate == RATE else _resampled(mono, rate)
+
+
+def _checked_rate(rate: Any) -> int:
+    if not isinstance(rate, numbers.Real) or rate not in RATES:
+        raise InputError(f"sampling_rate must be a whole number from {RATES[0]:,} to {RATES[-1]:,}, not {rate!r}.")
+    return round(float(rate))
+
+
+def _refuse_track(name: str, excerpt: Excerpt) -> None:
+    if excerpt.track:
+        raise InputError(f"{name} has no track {excerpt.track!r}. Only a file can have several.")
 
 
 def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples]:
@@ -64,7 +103,7 @@ def mixed(blocks: Iterable[Samples], name: str) -> Generator[Samples]:
         yield np.einsum("ti,i->t", block, np.where(mirrors, -1, 1).astype(np.float32) / len(products))
 
 
-def converted(frames: Iterable[Any]) -> Iterator[Samples]:
+def converted(frames: Iterable[Any], size: int = LIVE_BLOCK) -> Iterator[Samples]:
     """PyAV's frames, as [frames, channels] floats at 16 kHz. A stream may change its form midway.
 
     A number among them stands for that many samples of silence or, if it is negative, for samples to leave out.
@@ -77,7 +116,7 @@ def converted(frames: Iterable[Any]) -> Iterator[Samples]:
             shift = sum(alike)
             yield from (np.zeros((min(left, RATE), 1), np.float32) for left in range(shift, 0, -RATE))
             continue
-        resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
+        resampler = av.AudioResampler("flt", rate=RATE, frame_size=size)
         for frame in _ended(alike):
             for block in resampler.resample(frame):
                 yield block.to_ndarray().reshape(block.samples, -1).astype(np.float32, copy=False)[max(-shift, 0) :]
@@ -106,7 +145,8 @@ def _resampled(blocks: Iterable[Samples], rate: int) -> Generator[Samples]:
     return (block[:, 0] for block in converted(map(frame_of, blocks)))
 
 
-def _frames_by_channels(array: Any) -> Any:
+def _frames_by_channels(array: Any, channels: int | None = None) -> Any:
+    """`channels` are those of the block before, which tell the axes of a very short one apart."""
     try:
         samples = np.asarray(array)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -115,6 +155,8 @@ def _frames_by_channels(array: Any) -> Any:
         raise InputError(f"Audio samples are floats, int16, int32 or uint8; not {samples.dtype}.")
     if samples.ndim == 1 or not samples.size:
         return samples.reshape(-1, 1)
+    if samples.shape[1:] == (channels,):
+        return samples
     if samples.ndim != 2 or not (1 in samples.shape or min(samples.shape) <= MAX_CHANNELS < max(samples.shape)):
         raise InputError(
             f"An audio array of shape {samples.shape} is ambiguous. Give one axis of samples, and at most one of up to "

@@ -168,11 +168,10 @@ class Writer:
     async def attempt(
         self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int, said: Sequence[int] = ()
     ) -> Attempt:
-        """`said` is text that the window is known to begin with. The attempt has what follows it."""
+        """`said` are tokens that the window is known to begin with. The attempt has what follows it."""
         options, controls, timestamps = self.options, self.controls, bool(self.options.timestamps)
         prompt = controls.prompt(language, translate=options.translate, timestamps=timestamps, context=context)
-        opening = [controls.first_time] * timestamps + list(said) if said else []
-        prompt += opening
+        prompt += said
         most, least = options.compression_ratio_threshold or np.inf, options.logprob_threshold
 
         def stuck(tokens: Sequence[int]) -> bool:
@@ -183,7 +182,7 @@ class Writer:
         search = self._search(temperature, begun=bool(said))
         request = Request(prompt, search, self.model.max_positions, stops=stops, context=states)
         if timestamps:
-            request.search.rules.append(TimestampRule(controls, len(prompt) - len(opening), go_on_until))
+            request.search.rules.append(TimestampRule(controls, len(prompt) - len(said), go_on_until))
         # A loop is very likely to the model, and so would beat the samples that escaped it.
         tokens, reason, score = min(await request, key=lambda each: self._compression_ratio(each.tokens) > most)
         ratio = self._compression_ratio(tokens)

@@ -1,27 +1,36 @@
-"""Whisper for live audio. The final words are put in its mouth, so that it writes only those that follow."""
+"""Whisper for live audio. The final words are given as the start of its text, so that it writes only what follows."""
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from modelyard.errors import warn
+from modelyard.graphs.graph import Array
 from modelyard.pipelines.batching import Job
-from modelyard.pipelines.tasks.speech.attempts import Attempt, Writer
+from modelyard.pipelines.tasks.speech.attempts import Attempt, Probe, Writer
 from modelyard.pipelines.tasks.speech.listener import Context
+from modelyard.pipelines.tasks.speech.live import Hearer
 from modelyard.pipelines.tasks.speech.segments import Spoken, align, seconds_at, split_words
 from modelyard.pipelines.tasks.speech.sentences import Heard
-from modelyard.preprocessors.audio import RATE, LogMel, Window
+from modelyard.pipelines.tasks.speech.switches import SURE
+from modelyard.preprocessors.audio import FRAME, RATE, LogMel, Window
+from modelyard.preprocessors.audio.languages import LANGUAGES
 
-_TELLS_LANGUAGE = 3 * RATE  # samples
+_TELLS_LANGUAGE, _MUST_TELL = 3 * RATE, 6 * RATE  # samples
+_PLAINLY, _PLAIN_HEARINGS = 0.9, 3  # another language's probability, and the hearings in a row, that are worth a warning
+_NEAR_PADDING, _PADDING_STEP = 50, 8  # frames
 
 
-class WhisperHearer:
-    context = float(os.environ.get("CTX", 10))
+class WhisperHearer(Hearer):
+    context = 8.0
 
-    def __init__(self, writer: Writer, log_mel: LogMel) -> None:
-        self._writer = dataclasses.replace(writer, options=writer.options.model_copy(update={"timestamps": bool(os.environ.get("TS"))}))
-        self._log_mel, self._options, self._context = log_mel, writer.options, Context(writer)
+    def __init__(self, writer: Writer, log_mel: LogMel, name: str) -> None:
+        self._writer = dataclasses.replace(writer, options=writer.options.model_copy(update={"timestamps": False}))
+        self._log_mel, self._options, self._context, self._name = log_mel, writer.options, Context(writer), name
+        self._foreign = 0  # hearings in a row that were plainly in another language
         self.size = log_mel.chunk_length * RATE
         self.language = writer.options.language if writer.controls.languages else "en"
 
@@ -30,10 +39,14 @@ class WhisperHearer:
         words: list[Heard] = Job(self._writer.model.engine, lambda each: self._hear(each, said), [window]).finish()
         return words
 
-    def is_sure(self, window: Window) -> bool:
-        return self.language is not None or len(window.samples) >= _TELLS_LANGUAGE
+    def can_continue(self, final: Sequence[Heard]) -> bool:
+        """The text needs room to grow. And a sentence that may be in another language is heard by itself."""
+        crowded = sum(len(word.tokens) for word in final) > self._writer.model.max_positions // 3
+        return not crowded and not (self._options.multilingual and final[-1].ends_sentence)
 
     def keep(self, words: Sequence[Heard]) -> None:
+        if words[-1].language != self.language:
+            self._context.forget()
         self.language = words[-1].language
 
     def pass_over(self, words: Sequence[Heard]) -> None:
@@ -42,12 +55,13 @@ class WhisperHearer:
 
     async def _hear(self, window: Window, said: list[int]) -> list[Heard]:
         writer, threshold = self._writer, self._options.no_speech_threshold
-        states = writer.model.hidden_states(self._log_mel(window.samples))
-        language, no_speech = await writer.probe(states, self.language)
-        if threshold is not None and no_speech > threshold / 2 and window.is_steady():
+        states = writer.model.brief_states(self._log_mel(window.samples), _positions(window, self.size))
+        probe = await writer.probe(states)
+        if threshold is not None and probe.no_speech > threshold / 2 and window.is_steady():
             return []
-        attempt = await self._attempt(window, states, language, said)
-        if threshold is not None and no_speech > threshold and attempt.unlikely:
+        language = self._language_for(probe, window, begun=bool(said))
+        attempt = await self._attempt(states, language, said)
+        if threshold is not None and probe.no_speech > threshold and attempt.unlikely:
             return []
 
         tokens, decode = writer.controls.text_of(attempt.tokens), writer.tokenizer.decode
@@ -63,21 +77,46 @@ class WhisperHearer:
         def heard(word: Spoken, first: int, stop: int) -> Heard:
             text = " " * spaced + word.text.strip() if first == len(said) else word.text
             times = seconds_at(window, word.start), seconds_at(window, word.end)
-            scores = word.probability, attempt.avg_logprob, no_speech
+            scores = word.probability, attempt.avg_logprob, probe.no_speech
             return Heard(text, tokens[first:stop], *times, *scores, language, attempt.temperature)
 
-        while words and not sounding[max(words[-1].start - 5, 0) :].any():  # text that is placed in silence was invented
+        while words and not sounding[max(words[-1].start - 5, 0) :].any():  # text that lies in silence was invented
             words.pop()
         return list(map(heard, words, edges, edges[1:]))
 
-    async def _attempt(self, window: Window, states: Any, language: str, said: list[int]) -> Attempt:
+    def _language_for(self, probe: Probe, window: Window, *, begun: bool) -> str:
+        """A few words may be too few to tell, and then none of them is final yet."""
+        size, known = len(window.samples), self.language
+        tells = probe.probability >= SURE and (size >= _TELLS_LANGUAGE or probe.language == known)
+        if known is None or (self._options.multilingual and not begun):
+            self.is_sure = tells or size >= _MUST_TELL
+            return probe.language
+        self.is_sure = True
+        if not self._options.multilingual and self._foreign < _PLAIN_HEARINGS:
+            plain = tells and probe.probability >= _PLAINLY and probe.no_speech < 0.5
+            self._foreign = self._foreign + 1 if plain and probe.language != known else 0
+            if self._foreign == _PLAIN_HEARINGS:
+                heard, expected = (LANGUAGES[code].title() for code in (probe.language, known))
+                warn(
+                    f"{self._name} has {heard} at {window.start:.0f} s, which is taken for {expected}. "
+                    "Set multilingual=True to follow changes of language."
+                )
+        return known
+
+    async def _attempt(self, states: Any, language: str, said: list[int]) -> Attempt:
         """Speech that is cut off always scores badly, so only a loop calls for the next temperature."""
         for temperature in self._options.temperature:
-            attempt = await self._writer.attempt(states, language, self._context.tokens, temperature, window.speech_remains_until(), said)
+            attempt = await self._writer.attempt(states, language, self._context.tokens, temperature, 0, said)
             if not attempt.loops:
                 break
             self._context.forget()
         return attempt
+
+
+def _positions(window: Window, size: int) -> Array:
+    """The frames to encode: the sound, and a sample of the padding, without which Whisper does not stop writing."""
+    near = min(len(window.samples) // FRAME + _NEAR_PADDING, frames := size // FRAME)
+    return np.concatenate([np.arange(near), np.arange(frames - 1, near - 1, -_PADDING_STEP)[::-1]])
 
 
 def _opens(piece: str, *, spaced: bool) -> bool:

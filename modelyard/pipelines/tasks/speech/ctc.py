@@ -14,7 +14,8 @@ from modelyard.models import CtcModel
 from modelyard.models.backends.pytorch.placement import import_torch
 from modelyard.pipelines import Check, Reference
 from modelyard.pipelines.tasks.speech.listener import limited
-from modelyard.pipelines.tasks.speech.live import LivePipeline
+from modelyard.pipelines.tasks.speech.base import SpeechPipeline
+from modelyard.pipelines.tasks.speech.live import Hearer
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.segments import Segment
 from modelyard.pipelines.tasks.speech.sentences import Heard, segment_of_words, sentences_of, text_of
@@ -29,12 +30,12 @@ from modelyard.tasks import Tasks
 
 WINDOW = 30 * RATE
 
-_OPTIONS = ("timestamps", "max_duration")
-_AS_IT_IS = {"language": None, "translate": False, "num_beams": 1, "temperature": (0,)}  # Whisper's, switched off
+_OPTIONS = ("timestamps", "track", "start", "end", "max_duration")
+_AS_IT_IS = {"language": None, "multilingual": False, "translate": False, "num_beams": 1, "temperature": (0,)}  # Whisper's, switched off
 
 
-class CtcHearer:
-    size, context, language = WINDOW, 5.0, None
+class CtcHearer(Hearer):
+    size, context = WINDOW, 5.0
 
     def __init__(self, model: CtcModel, audio: CtcPreprocessor) -> None:
         self._model, self._audio = model, audio
@@ -63,25 +64,15 @@ class CtcHearer:
     def words_after(self, window: Window, final: Sequence[Heard]) -> list[Heard]:
         return [word for word in self.words(window) if not final or word.start + word.end > 2 * final[-1].end]
 
-    def is_sure(self, window: Window) -> bool:
-        return True
-
-    def keep(self, words: Sequence[Heard]) -> None:
-        pass
-
-    def pass_over(self, words: Sequence[Heard]) -> None:
-        pass
-
 
 @PIPELINES.register_module(Tasks.auto_speech_recognition, module_name="ctc")
-class CtcPipeline(LivePipeline):
-    Options = SpeechOptions
+class CtcPipeline(SpeechPipeline):
     default_preprocessor = CtcPreprocessor
     model_protocol = CtcModel
 
     def take_model(self) -> None:
         self.audio = cast(CtcPreprocessor, steps_of(self.preprocessor)[-1])
-        self._hearer = CtcHearer(self.model, self.audio)
+        self._reader = CtcHearer(self.model, self.audio)
         self._plan({})
 
     def forward(self, inputs: Recording, options: SpeechOptions) -> dict[str, Any]:
@@ -91,8 +82,8 @@ class CtcPipeline(LivePipeline):
     def stream(self, inputs: Recording, options: SpeechOptions) -> Iterator[Mapping[str, Any]]:
         return self._transcribe(inputs, options)
 
-    def hearer(self, options: SpeechOptions) -> CtcHearer:
-        return self._hearer
+    def _hearer(self, options: SpeechOptions, name: str) -> CtcHearer:
+        return self._reader
 
     def reference_checks(self, reference: Reference) -> Iterator[Check]:
         tolerance = reference.tolerance
@@ -128,9 +119,9 @@ class CtcPipeline(LivePipeline):
         """A chunk for each window, and a last one with the whole result."""
         text, segments, position = "", list[Segment](), 0.0
         with contextlib.closing(limited(recording, options.max_duration)) as blocks:
-            for window in windows(blocks, WINDOW, whole_clips=True):
+            for window in windows(blocks, WINDOW, offset=recording.offset, whole_clips=True):
                 cancellation.check()
-                words = self._hearer.words(window)
+                words = self._reader.words(window)
                 sentences = sentences_of(words) if options.timestamps else [words] * bool(words)
                 new = [segment_of_words(each, timed=options.timestamps == "word") for each in sentences]
                 delta = text_of(words) if text else text_of(words).lstrip()

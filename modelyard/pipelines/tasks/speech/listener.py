@@ -60,7 +60,7 @@ class Transcript(Job):
             self.segments.append({**segment, "text": segment["text"].strip()})
 
     def outputs(self) -> Transcribed:
-        seconds = defaultdict[str, float](float)
+        seconds = defaultdict[str | None, float](float)
         for segment in self.segments:
             seconds[segment["language"]] += segment["end"] - segment["start"]
         language = max(seconds, key=seconds.__getitem__, default=self._listener.language)

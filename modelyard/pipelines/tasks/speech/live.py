@@ -6,7 +6,7 @@ The window keeps a few final words at its start. The model only adds to those, s
 import contextlib
 import re
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from modelyard.preprocessors.audio import FRAME, RATE, Recording, Window
 from modelyard.preprocessors.audio.backlog import Backlog
 
 # In seconds:
-_STEP = 1  # of new audio, for each hearing
+STEP = 1  # of new audio, for each hearing
 _WHOLE = 0.4  # after a word that two hearings agree on, or it may be the start of a longer one
 _SETTLED = 2.5  # after a word that is final even though they do not agree
 _PAUSE = 1.5  # after the last word, at which the window starts afresh
@@ -29,48 +29,33 @@ _WORDLESS = 5  # that are kept of sound in which no word was found
 _MARGIN = 0.5  # of silence before speech
 
 
-class Hearer(Protocol):
+class Hearer:
+    """What live recognition needs of a model. One that learns from the words serves one recording."""
+
     size: int
     """The most samples that it hears at once."""
 
     context: float
     """The most seconds of final words that it is worth hearing again."""
 
-    @property
-    def language(self) -> str | None: ...
+    language: str | None = None
+
+    is_sure = True
+    """Whether the last hearing was enough for any word to be final."""
 
     def words_after(self, window: Window, final: Sequence[Heard]) -> list[Heard]:
         """The words that follow `final`, with which the window begins."""
+        raise NotImplementedError
 
-    def is_sure(self, window: Window) -> bool:
-        """Whether it has heard enough for any word to be final."""
+    def can_continue(self, final: Sequence[Heard]) -> bool:
+        """Whether these words may stay in the window."""
+        return True
 
     def keep(self, words: Sequence[Heard]) -> None:
         """Learn that these are final."""
 
     def pass_over(self, words: Sequence[Heard]) -> None:
         """Learn that these have left the window."""
-
-
-class LivePipeline(Pipeline):
-    """Gives a speech pipeline `stream_generate(..., live=True)`."""
-
-    def hearer(self, options: SpeechOptions) -> Hearer:
-        raise NotImplementedError
-
-    def stream_generate(self, inputs: Any, *, live: bool = False, **options: Any) -> Generator[Any]:
-        """With `live`, `inputs` is a pipe or an iterable of sample blocks, and text comes within seconds.
-
-        A chunk's `delta` is then final, and its `pending` is the text after it, which may still change.
-        """
-        if not isinstance(live, bool):
-            raise ConfigError(f"{self.task}: 'live' is {live!r:.50}: should be true or false.")
-        if not live:
-            return super().stream_generate(inputs, **options)
-        call = self._plan(options)
-        checked = {**call.preprocess, **call.forward, **call.stream}["options"]
-        recording = self.preprocess(inputs if is_one_input(inputs) else iter(inputs), **call.preprocess)
-        return self._chunks(Live(self.hearer(checked), checked).chunks(recording), call)
 
 
 class Live:
@@ -86,11 +71,12 @@ class Live:
 
     def chunks(self, recording: Recording) -> Iterator[dict[str, Any]]:
         """A hearing takes all the audio that has come and fits, so a slow machine takes fewer and longer steps."""
+        self._window = self._window._replace(offset=recording.offset)
         with contextlib.closing(Backlog(limited(recording, self._options.max_duration))) as backlog:
             ended = False
             while not ended:
                 known, count, (offset, before) = len(self._text), len(self._segments), self._window
-                samples, ended = backlog.take(_STEP * RATE, self._hearer.size - len(before))
+                samples, ended = backlog.take(STEP * RATE, self._hearer.size - len(before))
                 self._window = Window(offset, np.concatenate([before, samples]))
                 if ended:
                     self._finish()
@@ -113,10 +99,10 @@ class Live:
 
     def _step(self) -> None:
         words, end = self._hear(), self._window.end
-        full = len(self._window.samples) > self._hearer.size - _STEP * RATE
+        full = len(self._window.samples) > self._hearer.size - STEP * RATE
         agreed = _agreeing(self._pending, words)
         count = sum(word.end <= end - (_WHOLE if place < agreed else _SETTLED) for place, word in enumerate(words))
-        count *= full or self._hearer.is_sure(self._window)
+        count *= full or self._hearer.is_sure
         self._settle(words[:count])
         self._pending = words[count:]
 
@@ -126,9 +112,11 @@ class Live:
             self._start_afresh()
         elif self._final and self._reached - self._window.start > self._hearer.context:
             self._cut(self._best_cut())
-        if len(self._window.samples) > self._hearer.size - _STEP * RATE:  # whatever was heard, there must be room
+        if self._final and not self._hearer.can_continue(self._final):
             self._start_afresh()
-            self._cut(end - self._hearer.size / RATE + _STEP)
+        if len(self._window.samples) > self._hearer.size - STEP * RATE:  # whatever was heard, there must be room
+            self._start_afresh()
+            self._cut(end - self._hearer.size / RATE + STEP)
 
     def _finish(self) -> None:
         """Nothing more will come. A model may stop before the speech does, and then the rest is heard again."""
@@ -137,7 +125,7 @@ class Live:
             self._settle(words)
             remains = self._window.start + self._window.speech_remains_until() * FRAME / RATE if self._final else 0
             self._start_afresh()
-            if remains <= self._reached or self._window.start < start + _STEP:
+            if remains <= self._reached or self._window.start < start + STEP:
                 break
         self._pending = []
 

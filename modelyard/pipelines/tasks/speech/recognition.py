@@ -1,7 +1,7 @@
 """auto-speech-recognition: audio of any length, to text with its times.
 
 A recording goes on through `listener` (its windows, and what counts in each) and `attempts` (the requests).
-`switches` finds where its language changes.
+`switches` finds where its language changes. Live audio goes through `live` and `continuing`, and wav2vec2 has `ctc`.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from modelyard.pipelines.batching import progress
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
 from modelyard.pipelines.tasks.speech.continuing import WhisperHearer
 from modelyard.pipelines.tasks.speech.listener import Context, Listener, Transcript
-from modelyard.pipelines.tasks.speech.live import LivePipeline
+from modelyard.pipelines.tasks.speech.base import SpeechPipeline
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
 from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording
@@ -37,12 +37,10 @@ WINDOWS_AT_ONCE = 8
     priority=3,
     keywords=("asr", "speech-to-text", "transcri", "whisper", "stt", "subtitle"),
 )
-class SpeechRecognitionPipeline(LivePipeline):
-    Options = SpeechOptions
+class SpeechRecognitionPipeline(SpeechPipeline):
     default_preprocessor = AudioPreprocessor
     model_protocol = SpeechGenerator
     requests_at_once = WINDOWS_AT_ONCE
-    word_times = {"timestamps": "word"}
 
     def take_model(self) -> None:
         self.audio = cast(AudioPreprocessor, steps_of(self.preprocessor)[-1])
@@ -51,11 +49,6 @@ class SpeechRecognitionPipeline(LivePipeline):
         self.controls = Controls(self.tokenizer, self.model.generation_config, settings.max_source_positions)
         if (log_mel.feature_size, log_mel.chunk_length * 50) != (settings.num_mel_bins, settings.max_source_positions):
             raise ModelError(f"In {self.model.model_dir}, the audio settings do not match config.json.")
-
-    def preprocess(self, inputs: Any, options: SpeechOptions | None = None) -> Any:
-        """A preprocessor of the user's own may take no excerpt, so it gets one only if that was asked for."""
-        whole = options is None or options.is_whole
-        return self.preprocessor(inputs) if whole else self.preprocessor(inputs, excerpt=options)
 
     def forward(self, inputs: Recording, options: SpeechOptions, defer: bool = False) -> Any:
         """The result. With `defer`, the job that makes it, so that its windows can run beside other recordings'."""
@@ -82,8 +75,8 @@ class SpeechRecognitionPipeline(LivePipeline):
                     text, count, position = now.text, len(now.segments), now.position
                     ahead = min(2 * ahead, batch_size)
 
-    def hearer(self, options: SpeechOptions) -> WhisperHearer:
-        return WhisperHearer(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)
+    def _hearer(self, options: SpeechOptions, name: str) -> WhisperHearer:
+        return WhisperHearer(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel, name)
 
     def reference_checks(self, reference: Reference) -> Iterator[Check]:
         return compare_speech(self, reference)

@@ -28,7 +28,7 @@ class Segment(TypedDict):
     start: float
     end: float
     text: str
-    language: str
+    language: str | None  # None from a model that does not tell
     token_ids: list[int]
     temperature: float
     avg_logprob: float
@@ -81,10 +81,7 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
         text += segment["token_ids"]
     align([word for group in groups for word in group], text, window, writer, states, language)
 
-    pauses = window.pauses()
     for segment, group in zip(segments, groups, strict=True):
-        for word in group:
-            word.leave_out(pauses)
         segment["words"] = words = [
             Word(
                 word=word.text.strip(),
@@ -104,6 +101,9 @@ def align(words: Sequence["Spoken"], text: list[int], window: Window, writer: Wr
     first, frames = len(prompt) - 1, len(window.samples) // FRAME
     starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
     time_words(words, text, starts, writer.controls.only_text(logits[first:-1]))
+    pauses = window.pauses()
+    for word in words:
+        word.leave_out(pauses)
 
 
 def seconds_at(window: Window, frame: int | None) -> float:

@@ -49,6 +49,7 @@ def segment_of_words(words: Sequence[Heard], *, timed: bool) -> Segment:
         "start": words[0].start,
         "end": words[-1].end,
         "text": text,
+        "language": words[0].language,
         "token_ids": [token for word in words for token in word.tokens],
         "temperature": max(word.temperature for word in words),
         "avg_logprob": statistics.fmean(word.avg_logprob for word in words),
