@@ -8,6 +8,7 @@ import pytest
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, ModelError
 from tests.single_file.whispers import CODES, END, ID, POSITIONS, SECONDS, save_whisper, sound
+from tests.speech.feeding import assert_final, in_step
 from tests.speech.sounds import assert_in_order
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -146,3 +147,11 @@ def test_audio_settings_that_do_not_fit_are_refused(settings, saved, tmp_path):
     edit(folder / "preprocessor_config.json", **settings)
     with pytest.raises(ModelError, match=r"do not match|hop_length"):
         build_pipeline(TASK, folder, device="cpu", threads=1)
+
+
+@pytest.mark.parametrize("name", ["large-v3", "english"])
+def test_live_text_is_final_whatever_the_model_writes(name, pipes):
+    options = {"live": True, "timestamps": "word", "initial_prompt": "so", "condition_on_prev_tokens": True}
+    chunks = in_step(lambda blocks: pipes[name].stream_generate(blocks, **options), sound(0, 3.3 * SECONDS))
+    assert chunks[-1]["text"]
+    assert_final(chunks)
