@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.engines import Final
+from benchmarks.harness import log
 from benchmarks.recordings import RATE
 from benchmarks.worker import peak_megabytes
 from modelyard import build_pipeline
@@ -64,6 +65,8 @@ class Listener:
                     arrived.join()
                 used = time.process_time()
                 chunk = next(chunks)
+                if chunk["position"] // 60 > heard // 60:
+                    log(f"heard {chunk['position'] / 60:.0f} minutes, in {peak_megabytes():.0f} MB")
                 now, heard = now + time.process_time() - used, chunk["position"]
                 finals.append(Final(chunk["delta"], now, peak_megabytes()))
                 if chunk["duration"] is not None:

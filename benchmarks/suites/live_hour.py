@@ -12,7 +12,7 @@ ROUNDS = 10
 MODEL = "openai/whisper-tiny"
 ENGINES = [OURS]
 
-SECONDS = 360
+SECONDS, LATEST = 360, 10
 FIRST, LAST, ALL = "The first round", "The last round", "All rounds"
 MEMORY = "Peak memory so far (MB)"
 
@@ -28,7 +28,7 @@ def run(bench: Bench) -> Report:
 
     found = []
     for start in (number * file.seconds for number in range(bench.rounds)):
-        near = [each for each in finals if start <= each.time < start + 1.5 * file.seconds]
+        near = [each for each in finals if start <= each.time < start + file.seconds + LATEST]
         found.append(delays([(word, start + end) for word, end in spoken], near))
     first = max(each.peak_megabytes for each in finals if each.time <= file.seconds)
     table = Table(
