@@ -49,7 +49,9 @@ def run(bench: Bench) -> Report:
 
     targets = [
         Target("Speech in the right language", table.get(JOINED, RIGHT), "at least", 95, "{:.1f}%"),
-        Target("Errors, less those of the clips alone", table.difference(ERRORS, JOINED, ALONE), "at most", 3, "{:+.1f}"),
+        Target(
+            "Errors, less those of the clips alone", table.difference(ERRORS, JOINED, ALONE), "at most", 3, "{:+.1f}"
+        ),
         Target("Errors, less faster-whisper's", table.difference(ERRORS, JOINED, THEIRS), "below", 0, "{:+.1f}"),
     ]
     return Report([table, verdicts(targets)])
@@ -77,4 +79,6 @@ def judged(order: Sequence[Clip], joined: Result, alone: dict[Clip, Result]) -> 
 
 def error_rate(clips: Sequence[Clip], texts: Sequence[str]) -> float:
     words = partial(re.findall, r"\w+")
-    return metrics.word_error_rate([words(clip.text.casefold()) for clip in clips], [words(t.casefold()) for t in texts])
+    return metrics.word_error_rate(
+        [words(clip.text.casefold()) for clip in clips], [words(t.casefold()) for t in texts]
+    )

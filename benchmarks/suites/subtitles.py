@@ -48,7 +48,9 @@ def run(bench: Bench) -> Report:
         bench.start(OURS, MODEL) as ours,
         bench.start(OURS.control(), MODEL) as control,
     ):
-        files = [join(share, Path(folder, f"{n}.wav")) for n, share in enumerate(shares(data.librispeech(), bench.rounds))]
+        files = [
+            join(share, Path(folder, f"{n}.wav")) for n, share in enumerate(shares(data.librispeech(), bench.rounds))
+        ]
         pairs = [[fleurs[(2 * number + step) % len(fleurs)] for step in (0, 1)] for number in range(bench.rounds)]
         rounds = {"Clips": pairs, "Long files": [[file] for file in files]}
         targets = [cost(ours, control, each, speeds, kind) for kind, each in rounds.items()]

@@ -126,7 +126,7 @@ async def _answer(
     param = "multilingual" if request.multilingual and not param else param
     options = {"max_duration": served.longest_audio(service.limits), **options}
     options |= request.given("multilingual", "track", "start", "end")
-    options |= served.pipe._subtitle_options() if request.response_format in _SUBTITLES else {}
+    options |= served.pipe.word_times if request.response_format in _SUBTITLES else {}
     options |= {"initial_prompt": request.prompt} if request.prompt else {}
     options |= {"temperature": request.temperature} if request.temperature else {}
     if request.response_format not in ("json", "text"):

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
+from functools import partial
 from itertools import pairwise
 
 
@@ -19,8 +20,7 @@ class Break(IntEnum):
 
 
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "FULLWIDTH", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-_JOINER = "\N{ZERO WIDTH JOINER}"
-_JOINS_NEXT = _JOINER + "\N{KHMER SIGN COENG}\N{MYANMAR SIGN VIRAMA}"
+_JOINS_NEXT = "\N{ZERO WIDTH JOINER}\N{KHMER SIGN COENG}\N{MYANMAR SIGN VIRAMA}"
 _NEVER_FIRST = "ぁぃぅぇぉっゃゅょゎァィゥェォッャュョヮヵヶー々ゝゞヽヾ〜ะาำๅๆฯະາຳໆ"
 _NEVER_LAST = "¿¡เแโใไເແໂໃໄ"  # with the vowels that Thai and Lao write before their consonant
 _PARTICLES = "的了着著吗嗎呢吧们們"  # Chinese words end with these
@@ -38,12 +38,11 @@ def width(text: str) -> int:
 
 def pieces(text: str, limit: int) -> Iterator[range]:
     """The places of the parts that stay whole, each at most `limit` wide. `text` has only single spaces, within it."""
-    for start, stop in pairwise([0, *(at for at in range(1, len(text)) if _may_break(text, at)), len(text)]):
-        stop -= text[stop - 1] == " "
-        if width(text[start:stop]) <= limit:
-            yield range(start, stop)
+    for part in _cut(text, range(len(text)), partial(_may_break, text)):
+        if width(text[part.start : part.stop]) <= limit:
+            yield part
         else:
-            yield from _characters(text, range(start, stop), limit)
+            yield from _characters(text, part, limit)
 
 
 def break_between(before: str, after: str, *, spaced: bool) -> Break:
@@ -70,7 +69,7 @@ def needs_space(before: str, after: str) -> bool:
 
 def _may_break(text: str, at: int) -> bool:
     before, after = text[at - 1], text[at]
-    if after == " " or _is_attached(text, at):
+    if _is_attached(text, at):
         return False
     if before == " ":
         return not _FRENCH_SPACE.match(text, at - 1)
@@ -82,18 +81,25 @@ def _may_break(text: str, at: int) -> bool:
 
 
 def _characters(text: str, part: range, limit: int) -> Iterator[range]:
-    """Each with its marks, if they fit."""
-    for start, stop in pairwise([part.start, *(at for at in part[1:] if not _is_attached(text, at)), part.stop]):
-        if text[start] != " " and width(text[start:stop]) <= limit:
-            yield range(start, stop)
+    """Each with what is joined to it if that fits, and in any case with what takes no room."""
+    for cluster in _cut(text, part, lambda at: not _is_attached(text, at)):
+        if width(text[cluster.start : cluster.stop]) <= limit:
+            yield cluster
         else:
-            yield from (range(at, at + 1) for at in range(start, stop) if text[at] != " ")
+            yield from _cut(text, cluster, lambda at: _columns(text[at]) > 0)
+
+
+def _cut(text: str, part: range, before: Callable[[int], bool]) -> Iterator[range]:
+    """A space at a cut belongs to neither side."""
+    cuts = [at for at in part[1:] if text[at] != " " and before(at)]
+    for start, stop in pairwise([part.start, *cuts, part.stop]):
+        yield range(start, stop - (text[stop - 1] == " "))
 
 
 def _is_attached(text: str, at: int) -> bool:
     """Whether a character is drawn as one with the character before."""
-    joins = text[at - 1] in _JOINS_NEXT or text[at] == _JOINER or "🏻" <= text[at] <= "🏿"
-    return " " not in text[at - 1 : at + 1] and (joins or unicodedata.category(text[at])[0] == "M")
+    joins = text[at - 1] in _JOINS_NEXT or "🏻" <= text[at] <= "🏿"
+    return text[at - 1] != " " and (joins or unicodedata.category(text[at]) in ("Mn", "Mc", "Me", "Cf"))
 
 
 def _columns(character: str) -> int:

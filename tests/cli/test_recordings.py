@@ -72,6 +72,13 @@ def test_subtitles_go_to_stdout(run: Cli) -> None:
     assert run("in/a.wav", "-f", "vtt").out.startswith("WEBVTT\n\n00:00:00.000 --> 00:00:01.000\none\n")
 
 
+def test_the_limits_of_a_cue_are_flags(run: Cli) -> None:
+    make({"long.wav": "abcdef"})
+    assert run("long.wav", "-f", "srt", "--max-line-width", "3").out == "1\n00:00:00,000 --> 00:00:01,000\nabc\ndef\n\n"
+    assert run("long.wav", "-o", "a.vtt", "--max-line-width", "3", "--max-lines", "1").status == 0
+    assert Path("a.vtt").read_text().splitlines()[3::3] == ["abc", "def"]
+
+
 def test_a_folder_gives_a_line_for_each_recording_once(run: Cli) -> None:
     status, out, err = run("in", "./in/a.wav")
     assert (status, out) == (0, "in/a.wav: one two\nin/deep/b.v2.MP3: [red]three\n")
@@ -169,6 +176,8 @@ def test_a_name_that_is_not_utf8_is_read_and_written(run: Cli) -> None:
         ("in/a.wav other/a.wav -o out", 2, "would be both the result of in/a.wav and the result of other/a.wav"),
         ("other/b.txt -o other --overwrite", 2, "would be both the input"),
         ("in --chat", 2, "no --chat"),
+        ("in -o out --max-lines 1", 2, "--max-lines needs --format srt or vtt"),
+        ("in -o out -f srt --max-cue-seconds 0", 2, "--max-cue-seconds must be a number from 1 to 60"),
         ("in -o in/notes.pdf", 1, "Cannot write in/notes.pdf"),
         ("--input in/a.wav -o a.jsonl", 1, "leave out --input"),
     ],
@@ -201,7 +210,7 @@ def test_whisper_gives_the_same_words_from_a_folder_and_from_a_pipe(cli: Cli, sp
     whisper = ("run", TASK, "-m", "openai/whisper-tiny")
     make({"in/broken.wav": "This is no recording."})
     shutil.copy(CLIP, "in")
-    status, _, err = cli(*whisper, "in", "missing.mp3", "-f", "srt", "-o", "out")
+    status, _, err = cli(*whisper, "in", "missing.mp3", "-f", "srt", "-o", "out", "--max-cue-seconds", "2")
     assert status == 3
     assert "Error in in/broken.wav" in err
     assert "Error in missing.mp3" in err
@@ -209,6 +218,8 @@ def test_whisper_gives_the_same_words_from_a_folder_and_from_a_pipe(cli: Cli, sp
 
     process = spawn(*whisper)
     out, _ = process.communicate(CLIP.read_bytes())
-    words = " ".join(subtitles.splitlines()[2::4]).split()
+    cues = [cue.split("\n", 2) for cue in subtitles.strip().split("\n\n")]
+    words = [word for _, _, text in cues for word in text.split()]
+    assert len(cues) > 2
     assert (process.returncode, out.decode().split()) == (0, words)
     assert len(words) > 3

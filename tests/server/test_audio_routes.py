@@ -4,11 +4,13 @@ import base64
 import socket
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 
 from modelyard.subtitles import to_srt, to_vtt
 from tests.server.harness import named, refusal, serving
+from tests.speech.sounds import RATE, decoded, silence, speech, video
 
 pytestmark = pytest.mark.real
 
@@ -38,15 +40,16 @@ def upload(server, content, route="transcriptions", name="a.flac", **fields):
     return server.http.post(f"/v1/audio/{route}", data={"model": "whisper", **fields}, files={"file": (name, content)})
 
 
-def test_each_format_holds_the_direct_calls_result(server, expected):
+def test_each_format_holds_the_direct_calls_result(server, whisper, expected):
     def transcribe(**parameters):
         return server.openai.audio.transcriptions.create(model="whisper", file=SPEECH, **parameters)
 
     plain = transcribe()
     assert (plain.text, plain.usage.seconds) == (expected["text"], expected["duration"])
     assert transcribe(response_format="text") == expected["text"] + "\n"
-    assert transcribe(response_format="srt") == to_srt(expected["segments"])
-    assert transcribe(response_format="vtt") == to_vtt(expected["segments"])
+    timed, limits = whisper(SPEECH, timestamps="word")["segments"], {"max_line_width": 20, "max_cue_seconds": 1.5}
+    assert transcribe(response_format="srt") == to_srt(timed)
+    assert transcribe(response_format="vtt", extra_body=limits) == to_vtt(timed, **limits) != to_vtt(timed)
     verbose = transcribe(response_format="verbose_json")
     assert (verbose.language, verbose.duration, verbose.words) == ("english", expected["duration"], None)
     assert [(each.start, each.end, each.tokens) for each in verbose.segments] == [
@@ -67,6 +70,26 @@ def test_language_prompt_and_word_times_are_passed_on(server, whisper):
     words = [(word["word"].strip(), word["start"]) for each in direct["segments"] for word in each["words"]]
     assert [(word.word, word.start) for word in answer.words] == words
     assert answer.segments[0].avg_logprob == pytest.approx(direct["segments"][0]["avg_logprob"], abs=1e-4)
+
+
+def test_a_track_a_range_and_multilingual_are_passed_on(server, test_data):
+    german = decoded(test_data / "speech" / "fleurs" / "fleurs-de-001.ogg")
+    tracks = [({}, {0: silence(1)}), ({"language": "mul"}, {2: np.concatenate([speech(), speech(), german])})]
+    start = 2 + len(speech()) / RATE
+    answer = server.openai.audio.transcriptions.create(
+        model="whisper",
+        file=video("video.mkv", tracks, 28),
+        response_format="verbose_json",
+        extra_body={"multilingual": True, "track": "mul", "start": start, "end": "0:30"},
+    )
+    first, *_, last = answer.segments
+    assert (first.language, last.language, answer.text.count("welcome"), "Wasser" in answer.text) == (
+        "en",
+        "de",
+        1,
+        True,
+    )
+    assert (first.start, answer.usage.seconds) == pytest.approx((start, answer.duration - start), abs=0.5)
 
 
 def test_a_transcription_streams(server, expected):
@@ -96,6 +119,12 @@ def test_an_m4a_with_its_index_at_the_end_can_be_uploaded(server, whisper, test_
         ("transcriptions", {"timestamp_granularities[]": "word"}, "timestamp_granularities"),
         ("transcriptions", {"stream": "true", "response_format": "srt"}, "stream"),
         ("translations", {"language": "de"}, "language"),
+        ("transcriptions", {"max_lines": "1"}, "max_lines"),
+        ("transcriptions", {"max_line_width": "1", "response_format": "srt"}, "max_line_width"),
+        ("translations", {"max_cue_seconds": "nan", "response_format": "vtt"}, "max_cue_seconds"),
+        ("transcriptions", {"start": "1:75"}, "start"),
+        ("transcriptions", {"start": "3", "end": "2"}, "end"),
+        ("transcriptions", {"track": "1"}, "file"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(server, route, fields, param):

@@ -98,6 +98,32 @@ def encoded(samples, form, *, live=False, **options):
     return file.getvalue()
 
 
+def video(name, tracks, seconds, origin=0):
+    """Each track has its tags, and maps times to the sound that starts then. The picture runs from `origin`."""
+    form, file, packets = FORMS[name], io.BytesIO(), []
+    with av.open(file, "w", form.container) as container:
+        picture = container.add_stream(form.video, 25, width=16, height=16)
+        streams = [container.add_stream(form.codec, form.rate, layout="mono") for _ in tracks]
+        for stream, (tags, _) in zip(streams, tracks, strict=True):
+            stream.metadata.update(tags)
+        frame = av.VideoFrame.from_ndarray(np.zeros((24, 16), np.uint8), "yuv420p")
+        for number in range(25 * seconds):
+            frame.pts = 25 * origin + number
+            packets += picture.encode(frame)
+        packets += picture.encode()
+        for stream, (_, sounds) in zip(streams, tracks, strict=True):
+            frame = av.AudioFrame.from_ndarray(np.concatenate(list(sounds.values()))[None], "flt", "mono")
+            frame.rate, frame.pts, frame.time_base = RATE, 0, Fraction(1, RATE)
+            joints = np.cumsum([0, *map(len, sounds.values())])[:-1] / RATE
+            for packet in stream.encode(frame) + stream.encode():
+                place = max(np.searchsorted(joints, float(packet.pts * packet.time_base), "right") - 1, 0)
+                shift = origin + list(sounds)[place] - joints[place]
+                packet.pts = packet.dts = packet.pts + round(shift / float(packet.time_base))
+                packets.append(packet)
+        container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
 @functools.cache
 def speech_as(name):
     return encoded(speech(), FORMS[name])

@@ -7,6 +7,7 @@ import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import ConfigError, ModelError
+from modelyard.generation import GenerationOptions, Request
 from tests.single_file.whispers import CODES, END, ID, POSITIONS, SECONDS, save_whisper, sound
 from tests.speech.sounds import assert_in_order
 
@@ -113,11 +114,40 @@ def test_times_are_in_order_whatever_the_model_writes(name, timestamps, pipes):
     assert_in_order(result)
 
 
+def test_the_alignment_is_transformers_attention_whether_or_not_the_engine_holds_the_window(saved, pipes):
+    import torch
+
+    (folder, reference), model = saved["large-v3"], pipes["large-v3"].model
+    tokens, features = [ID["startoftranscript"], *range(70, 90)], features_of(folder, CLIPS[0])
+    reference.set_attn_implementation("eager")
+    with torch.no_grad():
+        output = reference(features, decoder_input_ids=torch.tensor([tokens]), output_attentions=True)
+    states = model.hidden_states(features[0].numpy())
+    for _ in range(2):
+        scores, logits = model.alignment(states, tokens)
+        torch.testing.assert_close(torch.tensor(scores).softmax(-1), output.cross_attentions[1][0], atol=2e-3, rtol=0)
+        torch.testing.assert_close(torch.tensor(logits), output.logits[0], atol=1e-2, rtol=0)
+        model.engine.run([Request(tokens[:1], GenerationOptions(max_new_tokens=1), 2, context=states)])
+
+
+def test_a_part_of_a_window_is_heard_without_the_rest(saved, pipes):
+    import torch
+
+    (folder, reference), model, start = saved["large-v3"], pipes["large-v3"].model, ID["startoftranscript"]
+    states, parts = model.hidden_states(features_of(folder, CLIPS[0])[0].numpy()), [range(25), range(50, 100)]
+    for part, logits in zip(parts, model.logits_in_parts(states, start, parts), strict=True):
+        with torch.no_grad():
+            heard = (torch.tensor(states[None, part]),)
+            expected = reference(encoder_outputs=heard, decoder_input_ids=torch.tensor([[start]])).logits[0, 0]
+        torch.testing.assert_close(torch.tensor(logits), expected, atol=1e-2, rtol=0)
+
+
 def test_what_a_checkpoint_cannot_do_is_refused(pipes):
     assert pipes["english"](CLIPS[0])["language"] == "en"
     for name, options, message in [
         ("english", {"language": "de"}, "German: it knows English alone"),
         ("english", {"translate": True}, "cannot translate"),
+        ("english", {"multilingual": True}, "cannot be multilingual"),
         ("turbo", {"language": "yue"}, "no token for Cantonese"),
         ("turbo", {"language": "Germen"}, "Did you mean 'german'"),
         ("turbo", {"timestamps": "words"}, "timestamps"),

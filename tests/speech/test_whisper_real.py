@@ -1,4 +1,4 @@
-"""whisper-tiny, on the project's own clip and on public speech."""
+"""whisper-tiny and whisper-small, on the project's own clip and on public speech."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from modelyard import build_pipeline
+from modelyard.errors import ModelyardWarning
+from modelyard.subtitles import to_cues
 from tests.speech.sounds import EXAMPLE, FORMS, RATE, Pipe, assert_in_order, decoded, encoded, noise, silence, speech
 
 pytestmark = pytest.mark.real
@@ -28,10 +30,14 @@ def pipe():
 
 @pytest.fixture(scope="module")
 def reference(one_torch_thread):
+    return reference_for(MODEL)
+
+
+def reference_for(name):
     from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-    model = WhisperForConditionalGeneration.from_pretrained(MODEL)
-    extractor = WhisperFeatureExtractor.from_pretrained(MODEL)
+    model = WhisperForConditionalGeneration.from_pretrained(name)
+    extractor = WhisperFeatureExtractor.from_pretrained(name)
 
     def generate(clip, **options):
         inputs = extractor(clip, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
@@ -58,6 +64,16 @@ def test_greedy_tokens_are_transformers(pipe, reference, timestamps):
     result = pipe(EXAMPLE, timestamps=timestamps, temperature=0)
     assert (plain(result["text"]), result["language"]) == (SAID, "en")
     assert tokens_of(result) == text_tokens(pipe, reference(speech(), language="en", return_timestamps=timestamps))
+
+
+def test_whisper_small_gives_transformers_tokens_and_times_its_words(one_torch_thread):
+    name, clip = "openai/whisper-small", speech()[: int(1.9 * RATE)]
+    with build_pipeline("auto-speech-recognition", name, device="cpu", threads=1, temperature=0) as small:
+        result = small(clip, timestamps="word")
+        assert tokens_of(result) == text_tokens(small, reference_for(name)(clip, language="en", return_timestamps=True))
+    words = [word for segment in result["segments"] for word in segment["words"]]
+    assert (result["language"], [plain(word["word"]) for word in words]) == ("en", SAID.split()[:3])
+    assert [words[0]["start"], words[-1]["end"]] == pytest.approx([0, 1.55], abs=0.4)
 
 
 def test_a_translation_is_transformers(pipe, reference, german):
@@ -110,6 +126,48 @@ def test_a_script_without_spaces_has_words_of_whole_characters(pipe, test_data):
     assert not any("\N{REPLACEMENT CHARACTER}" in word for word in words)
 
 
+def test_a_long_sentence_becomes_cues_that_fit_a_screen(pipe, test_data):
+    result = pipe(test_data / "speech/fleurs/fleurs-es-000.ogg", timestamps="word")
+    cues = to_cues(result["segments"])
+    assert " ".join(cue.text for cue in cues).split() == result["text"].split()
+    assert len(cues) >= 3
+    assert all(cue.end - cue.start <= 7 and re.fullmatch(r".{1,42}(\n.{1,42})?", cue.text) for cue in cues)
+
+
+def test_joined_clips_come_each_in_its_language_or_with_a_warning(pipe, german, test_data):
+    spanish, french = (decoded(test_data / f"speech/fleurs/fleurs-{name}.ogg") for name in ("es-002", "fr-000"))
+    audio, said = np.concatenate([speech(), german, spanish, french]), dict[str, str]()
+    for segment in pipe(audio, multilingual=True, temperature=0)["segments"]:
+        said[segment["language"]] = said.get(segment["language"], "") + segment["text"]
+    assert list(said) == ["en", "de", "es", "fr"]
+    assert all(
+        word in text for word, text in zip(["welcome", "Wasser", "gente", "accident"], said.values(), strict=True)
+    )
+    with pytest.warns(ModelyardWarning, match="multilingual=True") as seen:
+        pipe(audio, temperature=0)
+    assert len(seen) == 1
+
+
+def test_a_word_that_was_added_to_the_vocabulary_is_text(one_torch_thread, tmp_path):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    model, processor = WhisperForConditionalGeneration.from_pretrained(MODEL), WhisperProcessor.from_pretrained(MODEL)
+    [old] = processor.tokenizer.encode(" computer", add_special_tokens=False)
+    processor.tokenizer.add_tokens([" glorbian"])
+    table = model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False).weight.data
+    table[-1] = table[old]  # as if it had been trained to say the new word for the old
+    model.generation_config.suppress_tokens.append(old)
+    model.save_pretrained(tmp_path / "tuned")
+    processor.save_pretrained(tmp_path / "tuned")
+    with build_pipeline("auto-speech-recognition", tmp_path / "tuned", threads=1, temperature=0) as tuned:
+        results = [tuned(EXAMPLE, timestamps=timestamps) for timestamps in (False, True, "word")]
+        tuned.export(tmp_path / "tuned.onnx", single_file=True)
+    with build_pipeline(model=tmp_path / "tuned.onnx", threads=1) as single:
+        results.append(single(EXAMPLE, timestamps=True))
+    assert {plain(result["text"]) for result in results} == {SAID.replace("computer", "glorbian")}
+    assert "glorbian" in [word["word"] for segment in results[2]["segments"] for word in segment["words"]]
+
+
 @pytest.mark.parametrize("timestamps", [False, True])
 def test_a_word_across_30_seconds_comes_once(pipe, test_data, timestamps):
     clip = decoded(test_data / "speech/formats/1272-128104-0004-8k.wav")  # "bath" is said from 27.4 to 27.8 s
@@ -137,8 +195,9 @@ def test_the_ready_config_runs():
     assert plain(" ".join(word["word"] for segment in result["segments"] for word in segment["words"])) == SAID
 
 
-def test_the_manuals_examples_run(pipe, monkeypatch, capsys):
+@pytest.mark.parametrize(("page", "ending"), [("speech", SAID), ("subtitles", "becomes text")])
+def test_the_manuals_examples_run(pipe, page, ending, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("modelyard.build_pipeline", lambda task, model: {(pipe.task, MODEL): pipe}[task, model])
-    exec("".join(re.findall(r"^```python\n(.*?)^```", Path("docs/speech.md").read_text("utf-8"), re.M | re.S)), {})
-    assert plain(capsys.readouterr().out).endswith(SAID)
+    exec("".join(re.findall(r"^```python\n(.*?)^```", Path(f"docs/{page}.md").read_text("utf-8"), re.M | re.S)), {})
+    assert plain(capsys.readouterr().out).endswith(ending)

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from modelyard.pipelines.tasks.speech.segments import cheapest_path, split_words
+from modelyard.pipelines.tasks.speech.segments import Spoken, cheapest_path, median_filter, split_words
 
 
 @pytest.mark.parametrize(
@@ -35,3 +35,20 @@ def test_the_path_is_that_of_plain_dynamic_time_warping(shape, seed):
 
     _, path = best(shape[0] - 1, shape[1] - 1)
     assert cheapest_path(cost) == [min(column for on, column in path if on == row) for row in range(shape[0])]
+
+
+@pytest.mark.parametrize("half", range(4))
+def test_the_median_filter_is_numpys(half):
+    rows = np.random.default_rng(half).integers(0, 9, (3, 40)).astype(np.float32)
+    spans = np.lib.stride_tricks.sliding_window_view(np.pad(rows, [(0, 0), (half, half)], "reflect"), 2 * half + 1, 1)
+    np.testing.assert_array_equal(median_filter(rows, half), np.median(spans, axis=-1))
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [((90, 220), (200, 220)), ((60, 205), (60, 100)), ((120, 150), (149, 150)), ((9, 50), (9, 50))],
+)
+def test_a_word_keeps_to_one_side_of_a_pause(times, expected):
+    word = Spoken("word", range(1), *times)
+    word.leave_out([range(100, 200)])
+    assert (word.start, word.end) == expected
