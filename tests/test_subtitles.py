@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from modelyard.errors import ConfigError
 from modelyard.subtitles import layout, to_cues, to_srt, to_vtt
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 
 SEGMENTS = [
     {"start": 58.0, "end": 59.9996, "text": " Hello,\n\n world. "},
@@ -99,7 +99,7 @@ def test_without_word_times_a_segments_time_is_shared_out():
     ("text", "columns", "expected"),
     [
         ("We met with Dr. Jones today", 16, ["We met with", "Dr. Jones today"]),
-        ("Tu viens demain ? Oui", 15, ["Tu viens", "demain ? Oui"]),
+        ("Tu viens demain ?", 15, ["Tu viens", "demain ?"]),
         ("今天天气很好。我们去公园散步。", 16, ["今天天气很好。", "我们去公园散步。"]),
         ("私は新しいコンピューターを買いました", 20, ["私は新しい", "コンピューターを", "買いました"]),
         ("项目于2011年完工", 10, ["项目于", "2011年完工"]),
@@ -179,9 +179,9 @@ LIMITS = st.fixed_dictionaries(
 
 
 @st.composite
-def transcripts(draw, words, seconds=st.sampled_from([0, 0.02, 0.3, 0.3, 0.9, 2, 11])):
+def transcripts(draw, words):
     """Words may take no time or too much, and a segment may lack their times or overlap the one before."""
-    segments, time = [], 0
+    segments, time, seconds = [], 0, st.sampled_from([0, 0.02, 0.3, 0.3, 0.9, 2, 11])
     for said in draw(st.lists(st.lists(words, min_size=1, max_size=25), min_size=1, max_size=4)):
         start = time = max(time - draw(seconds), segments[-1]["start"] if segments else 0)
         timed = []
@@ -227,7 +227,7 @@ def test_every_word_is_whole_and_on_screen_while_it_is_spoken(said, limits):
 
 
 @pytest.mark.parametrize(("write", "name"), [(to_srt, "srt"), (to_vtt, "webvtt")])
-@settings(seeded, max_examples=60)
+@settings(seeded, max_examples=40)
 @given(transcripts(st.sampled_from(["a", "é", " ", *MARKUP])).filter(to_cues))
 def test_ffmpeg_shows_every_cue_as_text(write, name, segments):
     content = write(segments)

@@ -47,12 +47,11 @@ def run(bench: Bench) -> Report:
             texts = remembered(PLAIN, MODEL, question, partial(multilingual_texts, theirs, files))
             table.put(THEIRS, ERRORS, error_rate(files, texts))
 
+    over_alone, over_theirs = (table.difference(ERRORS, JOINED, other) for other in (ALONE, THEIRS))
     targets = [
         Target("Speech in the right language", table.get(JOINED, RIGHT), "at least", 95, "{:.1f}%"),
-        Target(
-            "Errors, less those of the clips alone", table.difference(ERRORS, JOINED, ALONE), "at most", 3, "{:+.1f}"
-        ),
-        Target("Errors, less faster-whisper's", table.difference(ERRORS, JOINED, THEIRS), "below", 0, "{:+.1f}"),
+        Target("Errors, less those of the clips alone", over_alone, "at most", 3, "{:+.1f}"),
+        Target("Errors, less faster-whisper's", over_theirs, "below", 0, "{:+.1f}"),
     ]
     return Report([table, verdicts(targets)])
 

@@ -34,7 +34,8 @@ class Cue(NamedTuple):
 def run(bench: Bench) -> Report:
     fleurs = data.fleurs()
     speeds = Table(
-        f"{MODEL} in int8, in seconds of audio a second. A round is two clips of FLEURS, or a long file of LibriSpeech.",
+        f"{MODEL} in int8, in seconds of audio a second. A round is two clips of FLEURS, or a long file of "
+        "LibriSpeech.",
         {"Clips": ".1f", "Long files": ".1f"},
         corner="Output",
     )

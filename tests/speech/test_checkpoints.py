@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -127,7 +128,8 @@ def test_the_alignment_is_transformers_attention_whether_or_not_the_engine_holds
         scores, logits = model.alignment(states, tokens)
         torch.testing.assert_close(torch.tensor(scores).softmax(-1), output.cross_attentions[1][0], atol=2e-3, rtol=0)
         torch.testing.assert_close(torch.tensor(logits), output.logits[0], atol=1e-2, rtol=0)
-        model.engine.run([Request(tokens[:1], GenerationOptions(max_new_tokens=1), 2, context=states)])
+        model.engine.submit(request := Request(tokens[:1], GenerationOptions(max_new_tokens=1), 2, context=states))
+        model.engine.wait(partial(getattr, request, "done"))
 
 
 def test_a_part_of_a_window_is_heard_without_the_rest(saved, pipes):

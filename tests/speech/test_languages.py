@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from modelyard.errors import ModelyardWarning
-from modelyard.pipelines.tasks.speech.switches import _SWITCH, likeliest_path
+from modelyard.pipelines.tasks.speech.switches import likeliest_path
 from tests.single_file.whispers import ID
 from tests.speech.scripted import Hearing, beeps, words
 from tests.speech.sounds import assert_in_order, silence
@@ -37,7 +37,7 @@ def talk(*turns):
 @pytest.mark.parametrize(
     "turns",
     [
-        [range(8), range(100, 108), range(200, 208)],
+        [range(8), range(100, 109), range(200, 208)],
         [range(12), range(100, 104), range(12, 20)],
         [range(100, 140), range(5), range(200, 233), range(140, 146)],
     ],
@@ -51,6 +51,13 @@ def test_each_word_is_heard_once_in_its_own_language(scripted, script, turns, tr
     assert all({hearing.prompt[1]} == {ID[code] for code in shares(hearing.samples)} for hearing in script.hearings)
     assert result["language"] == Counter(CODES[number // 100] for number in numbers).most_common(1)[0][0]
     assert_in_order(result)
+
+
+def test_unclear_words_go_with_the_speech_that_no_pause_parts_them_from(scripted, script):
+    script.language = lambda samples: {"en": 0.6, "de": 0.4} if numbers_in(samples) == [100, 101] else shares(samples)
+    german = [beeps([100, 101], every=0.7), silence(0.1), beeps(range(102, 107), every=0.7)]
+    result = scripted(np.concatenate([talk(range(8)), silence(0.5), *german]), multilingual=True)
+    assert [segment["language"] for segment in result["segments"]] == ["en"] * 8 + ["de"] * 7
 
 
 def test_one_language_is_cut_as_without_the_option(scripted):
@@ -102,9 +109,10 @@ def test_a_borrowed_word_gives_no_warning(scripted, recwarn):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_path_is_the_best_of_all(seed):
-    evidence = np.random.default_rng(seed).normal(0, 2, (1 + seed % 6, 3))
+    random = np.random.default_rng(seed)
+    evidence, costs = random.normal(0, 2, (1 + seed % 6, 3)), random.uniform(0, 3, seed % 6)
 
     def total(path):
-        return evidence[range(len(path)), path].sum() - _SWITCH * np.count_nonzero(np.diff(path))
+        return evidence[range(len(path)), path].sum() - costs[np.diff(path) != 0].sum()
 
-    assert tuple(likeliest_path(evidence)) == max(itertools.product(range(3), repeat=len(evidence)), key=total)
+    assert tuple(likeliest_path(evidence, costs)) == max(itertools.product(range(3), repeat=len(evidence)), key=total)

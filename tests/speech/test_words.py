@@ -46,7 +46,7 @@ def test_the_median_filter_is_numpys(half):
 
 @pytest.mark.parametrize(
     ("times", "expected"),
-    [((90, 220), (200, 220)), ((60, 205), (60, 100)), ((120, 150), (149, 150)), ((9, 50), (9, 50))],
+    [((90, 220), (200, 220)), ((60, 205), (60, 100)), ((170, 190), (170, 190)), ((9, 50), (9, 50))],
 )
 def test_a_word_keeps_to_one_side_of_a_pause(times, expected):
     word = Spoken("word", range(1), *times)

@@ -70,6 +70,12 @@ class Window(NamedTuple):
         edges = np.flatnonzero(np.diff(speech, prepend=True, append=True)).reshape(-1, 2).tolist()
         return [range(start, stop) for start, stop in edges if stop - start >= _SHORTEST_PAUSE]
 
+    def lull(self, frame: int) -> int:
+        """For how many frames around this one it is hardly louder than there."""
+        levels = np.maximum(_levels(self.samples, 5), _NOTHING)
+        louder = np.flatnonzero(levels > levels[frame] + _STANDS_OUT)
+        return int(louder[louder > frame].min(initial=len(levels)) - louder[louder < frame].max(initial=-1)) - 1
+
     def phrases(self) -> list["Window"]:
         """Parts of a few seconds each, cut at the deepest pauses."""
         if (frames := len(self.samples) // FRAME) <= _LONGEST_PHRASE:

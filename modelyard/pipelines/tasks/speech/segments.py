@@ -118,12 +118,16 @@ class Spoken:
     probability: float = 0
 
     def leave_out(self, pauses: Sequence[range]) -> None:
-        """No word holds a pause. It lies on the side that has more of its time, given that the path runs early."""
+        """No word holds a pause. It lies on the side that has more of its time, given that the path runs early.
+
+        One that lies wholly within a pause stays, since a quiet voice beside a loud one passes for a pause.
+        """
         for pause in pauses:
-            if pause.start < self.end and self.start < pause.stop:
-                if pause.start - self.start < self.end - pause.stop + _EARLY:
-                    self.start = max(self.start, min(pause.stop, self.end - 1))
-                elif self.start < pause.start:
+            before, after = pause.start - self.start, self.end - pause.stop
+            if pause.start < self.end and self.start < pause.stop and max(before, after) > 0:
+                if before < after + _EARLY:
+                    self.start = min(pause.stop, self.end - 1)
+                else:
                     self.end = pause.start
 
 

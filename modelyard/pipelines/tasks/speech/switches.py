@@ -18,6 +18,7 @@ SURE = 0.8  # the probability of a language
 
 _LEAST_CHANCE = 0.01  # no phrase rules a language out
 _SWITCH = 2.2  # in nats. There and back, it takes a phrase that is `SURE`
+_CLEAR_PAUSE = 30  # frames. At a shorter one a switch costs more, up to twice as much
 _EDGE = 0.9 * _SWITCH  # less, so that silence at an edge stays with the speech beside it
 
 
@@ -32,7 +33,7 @@ class Phrases:
 
     def __init__(self, whole: Encoded, writer: Writer) -> None:
         self._whole, self._phrases = whole, whole.window.phrases()
-        starts = [(phrase.offset - whole.window.offset) // FRAME for phrase in self._phrases]
+        self._starts = starts = [(phrase.offset - whole.window.offset) // FRAME for phrase in self._phrases]
         frames = list(map(range, starts, [*starts[1:], len(whole.window.samples) // FRAME]))
         probes = writer.probe_parts(whole.states, frames) if len(frames) > 1 else [whole.probe]
         self._sure = [probe if probe.probability >= SURE else None for probe in probes]
@@ -58,7 +59,8 @@ class Phrases:
         codes, usual = list(whole.probe.chances), whole.probe.language
         evidence[0] -= _EDGE * ~np.isin(codes, [usual, before or usual])
         evidence[-1] -= _EDGE * ~np.isin(codes, [usual])
-        path = likeliest_path(evidence)
+        lulls = np.array([whole.window.lull(start) for start in self._starts[1:]])
+        path = likeliest_path(evidence, _SWITCH * (2 - np.minimum(lulls / _CLEAR_PAUSE, 1)))
         runs = [next(run)[1] for _, run in groupby(zip(path, self._phrases, strict=True), lambda pair: pair[0])]
         if len(runs) == 1:
             return [whole]
@@ -71,12 +73,12 @@ class Phrases:
         return bool(before and after and before.language == after.language)
 
 
-def likeliest_path(evidence: NDArray[np.float64]) -> Sequence[int]:
-    """Viterbi's path through [phrases, languages] of log-probabilities, where each switch has a cost."""
+def likeliest_path(evidence: NDArray[np.float64], costs: NDArray[np.float64]) -> Sequence[int]:
+    """Viterbi's path through [phrases, languages] of log-probabilities, with the cost of a switch after each phrase."""
     languages, totals, sources = np.arange(evidence.shape[1]), evidence[0], []
-    for row in evidence[1:]:
-        sources.append(np.where(totals >= totals.max() - _SWITCH, languages, totals.argmax()))
-        totals = np.maximum(totals, totals.max() - _SWITCH) + row
+    for row, cost in zip(evidence[1:], costs, strict=True):
+        sources.append(np.where(totals >= totals.max() - cost, languages, totals.argmax()))
+        totals = np.maximum(totals, totals.max() - cost) + row
     path = [int(totals.argmax())]
     for source in reversed(sources):
         path.append(int(source[path[-1]]))
