@@ -43,8 +43,7 @@ def run(bench: Bench) -> Report:
             words = [word for pair in zip(orders, joined, strict=True) for word in judged(*pair, alone)]
             table.put(JOINED, RIGHT, 100 * sum(time for time, right in words if right) / sum(time for time, _ in words))
         if theirs := workers.get(PLAIN.name):
-            question = ["multilingual", [[Path(clip.path).name for clip in order] for order in orders]]
-            texts = remembered(PLAIN, MODEL, question, partial(multilingual_texts, theirs, files))
+            texts = [multilingual_text(theirs, *pair) for pair in zip(orders, files, strict=True)]
             table.put(THEIRS, ERRORS, error_rate(files, texts))
 
     over_alone, over_theirs = (table.difference(ERRORS, JOINED, other) for other in (ALONE, THEIRS))
@@ -61,8 +60,10 @@ def result_of(worker: Worker, clip: Clip, **options: object) -> Result:
     return worker.call("result", clip.path, options).value
 
 
-def multilingual_texts(worker: Worker, files: Sequence[Clip]) -> list[str]:
-    return worker.call("transcribe", [file.path for file in files], {"language": None, "multilingual": True}).value
+def multilingual_text(worker: Worker, order: Sequence[Clip], file: Clip) -> str:
+    settings = {"language": None, "multilingual": True}
+    question = [settings, [Path(clip.path).name for clip in order]]
+    return remembered(PLAIN, MODEL, question, lambda: worker.call("transcribe", [file.path], settings).value[0])
 
 
 def judged(order: Sequence[Clip], joined: Result, alone: dict[Clip, Result]) -> Iterator[tuple[float, bool]]:

@@ -5,6 +5,7 @@ import tempfile
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ from benchmarks.data import Clip
 from benchmarks.harness import CONTROL, Bench, Worker, log
 from benchmarks.races import race
 from benchmarks.ratios import Comparison
-from benchmarks.recordings import join
+from benchmarks.recordings import join, shuffled
 from benchmarks.report import Report, Table, Target, verdicts
 from benchmarks.suites.speech import MODEL, OURS, shares
 
 ROUNDS = 8
 ENGINES = [OURS, OURS.control()]
 
+LONGER_THAN = 30  # seconds: one window
 WIDTH, LINES, MILLISECONDS = 42, 2, 7000
 PLAIN, SUBTITLES = "a plain transcript", "subtitles"
 CUES, OVER, WORDS, WRONG = "Cues", "Over a limit", "Words", "Lost or doubled"
@@ -34,13 +36,13 @@ class Cue(NamedTuple):
 def run(bench: Bench) -> Report:
     fleurs = data.fleurs()
     speeds = Table(
-        f"{MODEL} in int8, in seconds of audio a second. A round is two clips of FLEURS, or a long file of "
-        "LibriSpeech.",
+        f"{MODEL} in int8, in seconds of audio a second. A round is a clip of FLEURS, or a file of over "
+        f"{LONGER_THAN} s from LibriSpeech.",
         {"Clips": ".1f", "Long files": ".1f"},
         corner="Output",
     )
     faults = Table(
-        "Each language's clips of FLEURS, alone and joined, as SRT. In Chinese and Japanese, a word is a character.",
+        "Each language's clips of FLEURS, joined, as SRT. In Chinese and Japanese, a word is a character.",
         dict.fromkeys([CUES, OVER, WORDS, WRONG], ","),
         corner="Language",
     )
@@ -49,16 +51,13 @@ def run(bench: Bench) -> Report:
         bench.start(OURS, MODEL) as ours,
         bench.start(OURS.control(), MODEL) as control,
     ):
-        files = [
-            join(share, Path(folder, f"{n}.wav")) for n, share in enumerate(shares(data.librispeech(), bench.rounds))
-        ]
-        pairs = [[fleurs[(2 * number + step) % len(fleurs)] for step in (0, 1)] for number in range(bench.rounds)]
-        rounds = {"Clips": pairs, "Long files": [[file] for file in files]}
+        parts = shares(data.librispeech(), bench.rounds)
+        files = [join(part, Path(folder, f"{number}.wav"), LONGER_THAN) for number, part in enumerate(parts)]
+        rounds = {"Clips": list(islice(cycle(shuffled(fleurs, 0)), bench.rounds)), "Long files": files}
         targets = [cost(ours, control, each, speeds, kind) for kind, each in rounds.items()]
         for language in () if bench.speed_only else sorted({clip.language for clip in fleurs}):
-            own = [clip for clip in fleurs if clip.language == language]
-            joined = join(own * (3 // len(own)), Path(folder, "joined.wav"))._replace(language=language)
-            check(ours, [*own, joined], faults, language)
+            joined = join((clip for clip in fleurs if clip.language == language), Path(folder, "joined.wav"))
+            faults.rows[language] = counts(ours, joined, language)
 
     for column, measure in {OVER: "Cues over a limit", WRONG: "Words lost or doubled"}.items():
         count = sum(row[column] for row in faults.rows.values()) if faults.rows else None
@@ -66,30 +65,26 @@ def run(bench: Bench) -> Report:
     return Report([speeds, faults, verdicts(targets)])
 
 
-def cost(ours: Worker, control: Worker, rounds: Sequence[list[Clip]], table: Table, kind: str) -> Target:
+def cost(ours: Worker, control: Worker, rounds: Sequence[Clip], table: Table, kind: str) -> Target:
     turns = {
         PLAIN: partial(ours.turn, "texts"),
         SUBTITLES: partial(ours.turn, "subtitles"),
         PLAIN + CONTROL: partial(control.turn, "texts"),
     }
-    arguments = [({clip.path: clip.language for clip in each},) for each in rounds]
+    arguments = [({clip.path: clip.language},) for clip in rounds]
     result = race(turns, arguments[0], arguments)
-    table.put_speeds(kind, result, [sum(clip.seconds for clip in each) for each in rounds])
+    table.put_speeds(kind, result, [clip.seconds for clip in rounds])
     slower = Comparison(result.ratio(PLAIN, SUBTITLES), result.control, PLAIN)
     return Target(f"{kind}: time for subtitles", slower, "at most", 1.15)
 
 
-def check(worker: Worker, clips: Sequence[Clip], table: Table, language: str) -> None:
+def counts(worker: Worker, file: Clip, language: str) -> dict[str, int]:
     log(f"checking the cues in {language}")
-    paths, totals = dict.fromkeys((clip.path for clip in clips), language), dict.fromkeys(table.columns, 0)
-    for text, srt in zip(worker.call("texts", paths).value, worker.call("subtitles", paths).value, strict=True):
-        cues, expected = list(parsed(srt)), words_of(text, language)
-        shown = words_of(" ".join(line for cue in cues for line in cue.lines), language)
-        totals[CUES] += len(cues)
-        totals[OVER] += sum(map(breaks_a_limit, cues, [*cues[1:], None]))
-        totals[WORDS] += len(expected)
-        totals[WRONG] += metrics.edit_distance(expected, shown)
-    table.rows[language] = totals
+    [text], [srt] = (worker.call(method, {file.path: language}).value for method in ("texts", "subtitles"))
+    cues, expected = list(parsed(srt)), words_of(text, language)
+    shown = words_of(" ".join(line for cue in cues for line in cue.lines), language)
+    over = sum(map(breaks_a_limit, cues, [*cues[1:], None]))
+    return {CUES: len(cues), OVER: over, WORDS: len(expected), WRONG: metrics.edit_distance(expected, shown)}
 
 
 def parsed(srt: str) -> Iterator[Cue]:
