@@ -55,7 +55,7 @@ def talk(seed, count=40):
     return np.concatenate([silence(rng.random() * 3), *itertools.chain(*parts)])
 
 
-@pytest.mark.parametrize(("seed", "seconds"), enumerate([1, 1, 1.37, 4.1, 13, 29]))
+@pytest.mark.parametrize(("seed", "seconds"), list(enumerate([1, 1, 1.37, 4.1, 13, 29])))
 def test_every_word_comes_once_however_the_audio_arrives(live, seed, seconds):
     samples = talk(seed)
     chunks = in_step(live, samples, seconds)
@@ -194,7 +194,7 @@ def test_a_pipe_gives_its_samples_without_waiting_for_more(name):
         with open(writing, "wb") as file:
             file.write(content[: len(content) // 4])
             file.flush()
-            waits.append(heard.wait(30))
+            waits.append(heard.wait(15))
 
     waits, count = [], 0
     (writer := threading.Thread(target=write)).start()

@@ -78,7 +78,7 @@ def test_words_and_times_are_transformers(folders, form, kernels):
     expected = theirs(folders[form], CLIPS)
     assert len(expected[-1]) > 3
     with load(folders[form], kernels=kernels) as pipe:
-        results = pipe(CLIPS, timestamps="word")
+        results = pipe(CLIPS, timestamps="word", batch_size=2)
         assert modelyard.verify(pipe, audio=CLIPS).passed
     assert list(map(timed, results)) == expected
     assert [result["text"] for result in results] == [" ".join(word for word, *_ in each) for each in expected]

@@ -6,11 +6,11 @@ a time. They are written as products over neighbouring rows, which lets them use
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from modelyard.errors import ModelError
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
@@ -44,6 +44,12 @@ class Wav2Vec2Settings(Settings):
     num_conv_pos_embedding_groups: PositiveInt = 16
     add_adapter: Literal[False] = False
     adapter_attn_dim: None = None
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if not 0 < len(self.conv_kernel) == len(self.conv_stride):
+            raise ValueError("conv_kernel and conv_stride need one entry for each convolution")
+        return self
 
 
 @MODELS.register_module(Tasks.auto_speech_recognition, module_name="wav2vec2")
@@ -89,7 +95,7 @@ class Wav2Vec2(CtcModel, GraphModel):
 
     def extract(self, g: Builder, x: Value) -> Value:
         s = self.settings
-        for layer, (size, stride) in enumerate(zip(s.conv_kernel, s.conv_stride, strict=False)):
+        for layer, (size, stride) in enumerate(zip(s.conv_kernel, s.conv_stride, strict=True)):
             inner = g.at(f"feature_extractor.conv_layers.{layer}", Role.PLAIN if layer else Role.UNQUANTISED)
             weight, bias = inner.weight("conv.weight"), inner.weight("conv.bias") if s.conv_bias else None
             if weight.shape[1:] != (x.width or 1, size):

@@ -17,6 +17,8 @@ from modelyard.preprocessors.audio.tracks import Track
 # Containers that hold their own samples. Playlists and the like, which name other files, are left out.
 _FORMATS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,w64,wav,wv"
 _LOCAL_ONLY = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+# FFmpeg studies seconds of a stream before it gives any. A pipe may be live, and these headers tell all that it needs.
+_PLAIN_HEADERS, _AT_ONCE = (b"RIFF", b"RF64", b".snd"), {"analyzeduration": "100000", "max_probe_packets": "1"}
 
 
 def from_file(source: Any, excerpt: Excerpt) -> Recording:
@@ -26,7 +28,8 @@ def from_file(source: Any, excerpt: Excerpt) -> Recording:
     with contextlib.ExitStack() as stack:
         with _reading(name):
             file: Any = open_reader(source, stack)
-            container = stack.enter_context(av.open(file, "r", container_options=_LOCAL_ONLY, metadata_errors="ignore"))
+            options = _LOCAL_ONLY | (_AT_ONCE if file.opening.startswith(_PLAIN_HEADERS) else {})
+            container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
         track = Track(name, file, container, excerpt)
         blocks = _blocks(stack.pop_all(), track, excerpt, RATE if file.seekable() else LIVE_BLOCK)
     next(blocks)  # now closing or dropping it closes the file

@@ -41,6 +41,7 @@ class Reader:
         self._file, self._start, self._taken = file, start, io.BytesIO(taken)
         self._read = getattr(file, "read1", file.read)
         self._position = 0
+        self.opening = taken[:8]  # of a pipe
         self.head: bytearray | None = bytearray()
         self.tail = b""
 

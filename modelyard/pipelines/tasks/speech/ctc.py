@@ -69,6 +69,7 @@ class CtcHearer(Hearer):
 class CtcPipeline(SpeechPipeline):
     default_preprocessor = CtcPreprocessor
     model_protocol = CtcModel
+    requests_at_once = 1  # recordings are never collated
 
     def take_model(self) -> None:
         self.audio = cast(CtcPreprocessor, steps_of(self.preprocessor)[-1])
