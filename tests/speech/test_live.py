@@ -203,6 +203,7 @@ def test_a_pipe_gives_its_samples_without_waiting_for_more(name):
         while count < 1.9 * RATE:
             count += len(next(blocks))
         heard.set()
+        file.read()
         writer.join()
         blocks.close()
     assert waits == [True]
