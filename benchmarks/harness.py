@@ -23,7 +23,12 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "PYTHONDONTWRITEBYTECODE": "",  # an engine's first load compiles the bytecode that its timed starts use
 }
-_PACKAGES = {"llama_cpp": "llama_cpp_python", "llama_server": "gguf", "modelyard_live": "modelyard", "whisper_cpp": "pywhispercpp"}
+_PACKAGES = {
+    "llama_cpp": "llama_cpp_python",
+    "llama_server": "gguf",
+    "modelyard_live": "modelyard",
+    "whisper_cpp": "pywhispercpp",
+}
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,9 @@ class Transcriber:
 
 class CtcTranscriber(Transcriber):
     def __init__(self, model: str, threads: int, precision: str) -> None:
-        self._pipe = build_pipeline("auto-speech-recognition", model, device="cpu", threads=threads, precision=precision)
+        self._pipe = build_pipeline(
+            "auto-speech-recognition", model, device="cpu", threads=threads, precision=precision
+        )
 
 
 class Graph:

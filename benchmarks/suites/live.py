@@ -18,7 +18,7 @@ from benchmarks.report import Report, Table, Target, verdicts
 from benchmarks.suites import wav2vec2
 from benchmarks.suites.speech import MODEL, NORMALISER, error_rate
 
-ROUNDS = 5
+ROUNDS = 4
 OURS = Engine("modelyard-int8", "modelyard_live:Listener", {"precision": "int8"})
 ENGINES = [OURS]
 

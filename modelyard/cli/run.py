@@ -89,7 +89,10 @@ def run(
     settings = [*(settings or ()), *(f"{key}={json.dumps(value)}" for key, value in given.items() if value is not None)]
 
     if live:
-        _refuse(bool(source or output or column or ray or overwrite or chat), "--live reads one stream, and writes to stdout.")
+        _refuse(
+            bool(source or output or column or ray or overwrite or chat),
+            "--live reads one stream, and writes to stdout.",
+        )
         from modelyard.cli.live import run_live
 
         raise typer.Exit(run_live(lambda: open_pipeline(target, model, settings), inputs or [], form or Format.TEXT))

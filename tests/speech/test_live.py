@@ -191,14 +191,14 @@ def test_a_pipe_gives_its_samples_without_waiting_for_more(name):
     heard = threading.Event()
 
     def write():
-        with open(writing, "wb") as file:
+        with os.fdopen(writing, "wb") as file:
             file.write(content[: len(content) // 4])
             file.flush()
             waits.append(heard.wait(15))
 
     waits, count = [], 0
     (writer := threading.Thread(target=write)).start()
-    with open(reading, "rb") as file:
+    with os.fdopen(reading, "rb") as file:
         blocks = open_audio(file).blocks
         while count < 1.9 * RATE:
             count += len(next(blocks))

@@ -21,7 +21,12 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 TASK, MODEL = "auto-speech-recognition", "facebook/wav2vec2-base-960h"
 FORMS = {
     "base": {"num_conv_pos_embeddings": 16},
-    "xls-r": {"num_conv_pos_embeddings": 7, "feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True},
+    "xls-r": {
+        "num_conv_pos_embeddings": 7,
+        "feat_extract_norm": "layer",
+        "do_stable_layer_norm": True,
+        "conv_bias": True,
+    },
 }
 CLIPS = [babble(seconds, seed) for seed, seconds in enumerate([0.3, 2.005, 4.7])]  # the second has 100 frames
 
@@ -153,6 +158,16 @@ def test_a_long_recording_is_its_windows_in_order(pipe):
     assert not any(26 < start < 64 for _, start, _ in timed(result))
     assert timed(result)[-1][1] > 105
     assert_in_order(result)
+
+
+def test_each_chinese_character_is_a_word(pipe, folders, tmp_path):
+    wide = str.maketrans(string.ascii_uppercase, "".join(map(chr, range(0x4E00, 0x4E1A))))
+    path = shutil.copytree(folders["base"], tmp_path / "copy") / "vocab.json"
+    path.write_text(path.read_text().translate(wide), "utf-8")
+    with load(path.parent) as chinese:
+        result = chinese(CLIPS[2], timestamps="word")
+    assert result["text"] == pipe(CLIPS[2])["text"].translate(wide)
+    assert {len(word) for word, *_ in timed(result) if not word.isascii()} == {1}
 
 
 def test_a_range_keeps_the_recordings_clock(pipe):

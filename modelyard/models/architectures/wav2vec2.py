@@ -114,7 +114,9 @@ class Wav2Vec2(CtcModel, GraphModel):
     def positions(self, g: Builder, x: Value) -> Value:
         """A wide convolution in groups of channels. Its weights are stored as lengths and directions."""
         s, axis = self.settings, x.graph.ints([0])
-        names = ("weight_g", "weight_v") if g.has("weight_g") else (f"parametrizations.weight.original{n}" for n in "01")
+        names = (
+            ("weight_g", "weight_v") if g.has("weight_g") else (f"parametrizations.weight.original{n}" for n in "01")
+        )
         length, direction = (g.weight(name).astype(np.float64) for name in names)
         weight, size = length * direction / np.linalg.norm(direction, axis=(0, 1)), direction.shape[-1]
         y = g.op("Unsqueeze", g.op("Transpose", x), axis)
@@ -134,7 +136,10 @@ class Wav2Vec2(CtcModel, GraphModel):
 
     def block(self, g: Builder, x: Value) -> Value:
         s = self.settings
-        for part, name, norm in ((self.attend, "attention", "layer_norm"), (self.mlp, "feed_forward", "final_layer_norm")):
+        for part, name, norm in (
+            (self.attend, "attention", "layer_norm"),
+            (self.mlp, "feed_forward", "final_layer_norm"),
+        ):
             if s.do_stable_layer_norm:
                 x = x + part(g.at(name), g.layer_norm(x, norm, s.layer_norm_eps))
             else:

@@ -132,7 +132,9 @@ class Whisper(SpeechGenerator, GraphGenerator):
 
         def encoder(graph: Graph, weights: Weights, target: Target) -> None:
             (batch, length), whole = windows(graph, target), target.kernels != "native"
-            features = graph.input("input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames if whole else "steps"])
+            features = graph.input(
+                "input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames if whole else "steps"]
+            )
             positions = None if whole else graph.input("positions", np.int64, [length])
             encoded = self.encode(Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND), features, positions)
             graph.output("hidden_states", batch.pad(encoded), ["batch", length, s.d_model])
@@ -143,7 +145,9 @@ class Whisper(SpeechGenerator, GraphGenerator):
             encoded = graph.input("hidden_states", target.dtype(), ["batch", length, s.d_model])
             shape = graph.ints([*((-1, frames) if length == frames else (1, -1)), heads.count, heads.size])
             for name, x in self.memory(g, graph.op("Flatten", encoded, axis=2, width=s.d_model)).items():
-                by_head = graph.op("Transpose", graph.op("Reshape", x.cast(target.cache_dtype), shape), perm=[0, 2, 1, 3])
+                by_head = graph.op(
+                    "Transpose", graph.op("Reshape", x.cast(target.cache_dtype), shape), perm=[0, 2, 1, 3]
+                )
                 graph.output(name, by_head, ["batch", heads.count, length, heads.size])
 
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:

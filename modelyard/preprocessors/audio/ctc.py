@@ -73,7 +73,9 @@ class CtcPreprocessor(Preprocessor):
         self.scaling = check(Scaling, settings, origin=f"{folder / SETTINGS_NAME} is not supported", error=ModelError)
         settings = {key: value for name in _TOKENIZER_FILES for key, value in read(name).items()}
         settings["vocabulary"] = read(_ADDED) | read(_VOCABULARY)
-        self.alphabet = check(Alphabet, settings, origin=f"The tokenizer in {folder} is not supported", error=ModelError)
+        self.alphabet = check(
+            Alphabet, settings, origin=f"The tokenizer in {folder} is not supported", error=ModelError
+        )
         if (folder / _LANGUAGE_MODEL).exists():
             warn(f"{folder} comes with a language model, which modelyard does not use. Decoding is greedy.")
 

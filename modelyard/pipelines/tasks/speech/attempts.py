@@ -166,7 +166,13 @@ class Writer:
         return [Probe.of(row, self.controls) for row in log_softmax(logits)]
 
     async def attempt(
-        self, states: Any, language: str, context: Sequence[int], temperature: float, go_on_until: int, said: Sequence[int] = ()
+        self,
+        states: Any,
+        language: str,
+        context: Sequence[int],
+        temperature: float,
+        go_on_until: int,
+        said: Sequence[int] = (),
     ) -> Attempt:
         """`said` are tokens that the window is known to begin with. The attempt has what follows it."""
         options, controls, timestamps = self.options, self.controls, bool(self.options.timestamps)

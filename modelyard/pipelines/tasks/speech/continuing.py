@@ -20,7 +20,10 @@ from modelyard.preprocessors.audio import FRAME, RATE, LogMel, Window
 from modelyard.preprocessors.audio.languages import LANGUAGES
 
 _TELLS_LANGUAGE, _MUST_TELL = 3 * RATE, 6 * RATE  # samples
-_PLAINLY, _PLAIN_HEARINGS = 0.9, 3  # another language's probability, and the hearings in a row, that are worth a warning
+_PLAINLY, _PLAIN_HEARINGS = (
+    0.9,
+    3,
+)  # another language's probability, and the hearings in a row, for a warning
 _NEAR_PADDING, _PADDING_STEP = 50, 16  # frames
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import unicodedata
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -13,8 +15,8 @@ from modelyard.graphs.graph import Array
 from modelyard.models import CtcModel
 from modelyard.models.backends.pytorch.placement import import_torch
 from modelyard.pipelines import Check, Reference
-from modelyard.pipelines.tasks.speech.listener import limited
 from modelyard.pipelines.tasks.speech.base import SpeechPipeline
+from modelyard.pipelines.tasks.speech.listener import limited
 from modelyard.pipelines.tasks.speech.live import Hearer
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.segments import Segment
@@ -31,7 +33,13 @@ from modelyard.tasks import Tasks
 WINDOW = 30 * RATE
 
 _OPTIONS = ("timestamps", "track", "start", "end", "max_duration")
-_AS_IT_IS = {"language": None, "multilingual": False, "translate": False, "num_beams": 1, "temperature": (0,)}  # Whisper's, switched off
+_AS_IT_IS = {
+    "language": None,
+    "multilingual": False,
+    "translate": False,
+    "num_beams": 1,
+    "temperature": (0,),
+}  # Whisper's, switched off
 
 
 class CtcHearer(Hearer):
@@ -50,16 +58,26 @@ class CtcHearer(Hearer):
         edges = np.flatnonzero(np.diff(labels, prepend=-1, append=-1)).tolist()
         runs = [range(start, stop) for start, stop in itertools.pairwise(edges) if spellings[labels[start]]]
 
-        def heard(letters: list[range]) -> Heard:
+        def heard(space: str, letters: list[range]) -> Heard:
             tokens = [int(labels[run.start]) for run in letters]
-            text = " " + "".join(spellings[token] for token in tokens)
+            text = space + "".join(spellings[token] for token in tokens)
+            text = text.lower() if self._audio.alphabet.do_lower_case else text
             places = (window.offset + frame * self._model.frame_step for frame in (letters[0].start, letters[-1].stop))
             start, end = (place * 1000 // RATE / 1000 for place in places)
             probability = float(np.exp(best[list(itertools.chain(*letters))]).mean())
-            return Heard(text.lower() if self._audio.alphabet.do_lower_case else text, tokens, start, end, probability, *scores)
+            return Heard(text, tokens, start, end, probability, *scores)
 
-        groups = itertools.groupby(runs, lambda run: spellings[labels[run.start]] == " ")
-        return [heard(list(letters)) for between, letters in groups if not between]
+        words: list[tuple[str, list[range]]] = []
+        before = None
+        for run in runs:
+            if (piece := spellings[labels[run.start]]) != " ":
+                if before == " " or (before is None and not _is_wide(piece)):
+                    words.append((" ", []))
+                elif before is None or _is_wide(before) or _is_wide(piece):
+                    words.append(("", []))
+                words[-1][1].append(run)
+            before = piece
+        return list(itertools.starmap(heard, words))
 
     def words_after(self, window: Window, final: Sequence[Heard]) -> list[Heard]:
         return [word for word in self.words(window) if not final or word.start + word.end > 2 * final[-1].end]
@@ -77,7 +95,7 @@ class CtcPipeline(SpeechPipeline):
         self._plan({})
 
     def forward(self, inputs: Recording, options: SpeechOptions) -> dict[str, Any]:
-        *_, result = self._transcribe(inputs, options)
+        [result] = deque(self._transcribe(inputs, options), maxlen=1)
         return {key: result[key] for key in ("text", "language", "duration", "segments")}
 
     def stream(self, inputs: Recording, options: SpeechOptions) -> Iterator[Mapping[str, Any]]:
@@ -130,5 +148,23 @@ class CtcPipeline(SpeechPipeline):
                 segments += new
                 if window.end > position:
                     position = window.end
-                    yield {"delta": delta, "text": text, "position": position, "segments": new, "duration": recording.duration}
-        yield {"delta": "", "text": text, "position": position, "language": None, "duration": position, "segments": segments}
+                    yield {
+                        "delta": delta,
+                        "text": text,
+                        "position": position,
+                        "segments": new,
+                        "duration": recording.duration,
+                    }
+        yield {
+            "delta": "",
+            "text": text,
+            "position": position,
+            "language": None,
+            "duration": position,
+            "segments": segments,
+        }
+
+
+def _is_wide(piece: str) -> bool:
+    """Chinese and Japanese have no spaces, so each of their characters is a word. Korean has them."""
+    return unicodedata.east_asian_width(piece[0]) == "W" and "HANGUL" not in unicodedata.name(piece[0], "")

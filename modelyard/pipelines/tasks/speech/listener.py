@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import Any, TypedDict
 
 from modelyard.errors import InputError, warn
@@ -79,10 +80,11 @@ def limited(recording: Recording, seconds: float | None) -> Generator[Samples]:
             raise InputError(f"{recording.name} is longer than the limit of {seconds:,g} seconds.")
 
     count = recording.offset
-    check(max(count / RATE, 0 if recording.guessed else recording.duration or 0))
-    for block in recording.blocks:
-        check((count := count + len(block)) / RATE)
-        yield block
+    with closing(recording.blocks):
+        check(max(count / RATE, 0 if recording.guessed else recording.duration or 0))
+        for block in recording.blocks:
+            check((count := count + len(block)) / RATE)
+            yield block
 
 
 class Listener:

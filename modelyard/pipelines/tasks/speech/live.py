@@ -5,14 +5,11 @@ The window keeps a few final words at its start. The model only adds to those, s
 
 import contextlib
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from modelyard.errors import ConfigError
-from modelyard.pipelines import Pipeline
-from modelyard.pipelines.items import is_one_input
 from modelyard.pipelines.tasks.speech.listener import limited
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.segments import Segment
@@ -120,6 +117,7 @@ class Live:
 
     def _finish(self) -> None:
         """Nothing more will come. A model may stop before the speech does, and then the rest is heard again."""
+        self._pending = []
         while True:
             start, words = self._window.start, self._hear()
             self._settle(words)
@@ -127,7 +125,6 @@ class Live:
             self._start_afresh()
             if remains <= self._reached or self._window.start < start + STEP:
                 break
-        self._pending = []
 
     def _hear(self) -> list[Heard]:
         if not self._final:
@@ -174,7 +171,8 @@ class Live:
             self._final = []
             self._cut(self._reached)
             near = self._window.part(0, round(2 * _MARGIN * RATE))
-            self._cut(near.start + near.pause(0, 0.6) / RATE if len(near.samples) > 10 * FRAME else near.start)
+            quietest = near.start + (near.pause(0, 0.6) / RATE if len(near.samples) > 10 * FRAME else 0)
+            self._cut(min([quietest, *(word.start for word in self._pending)]))
 
     def _cut(self, time: float) -> None:
         place = round(time * RATE) - self._window.offset

@@ -14,9 +14,9 @@ from modelyard.models.protocols import SpeechGenerator
 from modelyard.pipelines import Check, Reference
 from modelyard.pipelines.batching import progress
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
+from modelyard.pipelines.tasks.speech.base import SpeechPipeline
 from modelyard.pipelines.tasks.speech.continuing import WhisperHearer
 from modelyard.pipelines.tasks.speech.listener import Context, Listener, Transcript
-from modelyard.pipelines.tasks.speech.base import SpeechPipeline
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
 from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording

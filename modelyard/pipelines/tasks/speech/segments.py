@@ -94,7 +94,9 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
         segment["start"], segment["end"] = words[0]["start"], words[-1]["end"]
 
 
-def align(words: Sequence["Spoken"], text: list[int], window: Window, writer: Writer, states: Any, language: str) -> None:
+def align(
+    words: Sequence["Spoken"], text: list[int], window: Window, writer: Writer, states: Any, language: str
+) -> None:
     """Give times to the words of `text`, which is all that was said in `window`."""
     prompt = writer.controls.prompt(language, translate=writer.options.translate, timestamps=False)
     scores, logits = writer.model.alignment(states, prompt + text)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from modelyard.pipelines.tasks.speech.segments import Segment, Word
 
 _PAUSE, _BREATH, _LONGEST = 0.5, 0.1, 15  # seconds
-_SENTENCE_ENDS = tuple(".!?。！？")  # noqa: RUF001
+_SENTENCE_ENDS = tuple(".!?。！？")
 
 
 class Heard(NamedTuple):
