@@ -3,8 +3,10 @@
 import json
 import shutil
 import string
+from functools import partial
 
 import numpy as np
+import openai
 import pytest
 
 import modelyard
@@ -12,6 +14,7 @@ from modelyard import build_pipeline
 from modelyard.errors import ConfigError, InputError, ModelError
 from modelyard.subtitles import to_srt
 from modelyard.verification import VerificationError
+from tests.server.harness import named, serving
 from tests.speech.feeding import assert_final, in_step
 from tests.speech.sounds import EXAMPLE, RATE, assert_in_order, babble, silence, speech
 from tests.speech.test_checkpoints import edit
@@ -146,6 +149,17 @@ def test_whispers_options_are_refused_by_name(pipe, folders, option):
 def test_options_that_are_switched_off_are_taken(pipe):
     off = {"language": "auto", "translate": False, "multilingual": False, "num_beams": 1, "temperature": 0}
     assert pipe(CLIPS[1], **off) == pipe(CLIPS[1])
+
+
+def test_the_audio_routes_serve_it(folders):
+    with named("ctc", TASK, folders["base"]) as pipe, serving(pipe) as server:
+        create = partial(server.openai.audio.transcriptions.create, model="ctc", file=EXAMPLE)
+        result = pipe(EXAMPLE, timestamps="word")
+        verbose = create(response_format="verbose_json", timestamp_granularities=["word"])
+        assert [(word.word, word.start, word.end) for word in verbose.words] == timed(result)
+        assert create(response_format="srt") == to_srt(result["segments"])
+        with pytest.raises(openai.BadRequestError, match="'language' is an option of Whisper"):
+            create(language="en")
 
 
 def test_a_long_recording_is_its_windows_in_order(pipe):
