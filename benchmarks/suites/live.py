@@ -22,7 +22,7 @@ ROUNDS = 4
 OURS = Engine("modelyard-int8", "modelyard_live:Listener", {"precision": "int8"})
 ENGINES = [OURS]
 
-WHOLE, LIVE, BEHIND = "The whole file", "Live, in real time", "Live, all of it at once"
+WHOLE, LIVE = "The whole file", "Live, in real time"
 ERRORS, MEDIAN, SLOW, CORES = "Errors (%)", "Median delay (s)", "90th percentile (s)", "Busy cores"
 
 Spoken = Sequence[tuple[str, float]]  # each word, and when it ends
@@ -38,8 +38,7 @@ def run(bench: Bench) -> Report:
         texts = {WHOLE: worker.call("transcribe", [file.path]).value[0]}
         log("listening")
         finals, used = worker.call("listen", file.path, 1).value
-        behind, _ = worker.call("listen", file.path, 0).value
-        texts |= {LIVE: "".join(each.text for each in finals), BEHIND: "".join(each.text for each in behind)}
+        texts[LIVE] = "".join(each.text for each in finals)
         found = delays(spoken, finals)
         table = Table(
             f"{MODEL}, on {file.seconds:.0f} s of LibriSpeech. Delays are of {len(found)} of its {len(spoken)} words.",

@@ -1,6 +1,7 @@
 """Whisper for live audio. The final words are given as the start of its text, so that it writes only what follows."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -25,13 +26,18 @@ _PLAINLY, _PLAIN_HEARINGS = (
     3,
 )  # another language's probability, and the hearings in a row, for a warning
 _NEAR_PADDING, _PADDING_STEP = 50, 16  # frames
+_LONG_STEP = 8  # seconds with no final word, which only a machine that is behind has
+_OMISSION = 100  # frames
 
 
 class WhisperHearer(Hearer):
     context = 8.0
 
     def __init__(self, writer: Writer, log_mel: LogMel, name: str) -> None:
-        self._writer = dataclasses.replace(writer, options=writer.options.model_copy(update={"timestamps": False}))
+        self._writer, self._timed = (
+            dataclasses.replace(writer, options=writer.options.model_copy(update={"timestamps": timestamps}))
+            for timestamps in (False, True)
+        )
         self._log_mel, self._options, self._context, self._name = log_mel, writer.options, Context(writer), name
         self._foreign = 0  # hearings in a row that were plainly in another language
         self.size = log_mel.chunk_length * RATE
@@ -39,8 +45,10 @@ class WhisperHearer(Hearer):
 
     def words_after(self, window: Window, final: Sequence[Heard]) -> list[Heard]:
         said = [token for word in final for token in word.tokens]
-        words: list[Heard] = Job(self._writer.model.engine, lambda each: self._hear(each, said), [window]).finish()
-        return words
+        behind = window.end - (final[-1].end if final else window.start) > _LONG_STEP
+        hear = functools.partial(self._hear, said=said, behind=behind)
+        words: list[Heard] = Job(self._writer.model.engine, hear, [window]).finish()
+        return _before_omission(words, final, window) if behind else words
 
     def can_continue(self, final: Sequence[Heard]) -> bool:
         """The text needs room to grow. And a sentence that may be in another language is heard by itself."""
@@ -56,14 +64,14 @@ class WhisperHearer(Hearer):
         if self._options.condition_on_prev_tokens:
             self._context.carry(token for word in words for token in word.tokens)
 
-    async def _hear(self, window: Window, said: list[int]) -> list[Heard]:
+    async def _hear(self, window: Window, said: list[int], *, behind: bool) -> list[Heard]:
         writer, threshold = self._writer, self._options.no_speech_threshold
         states = writer.model.brief_states(self._log_mel(window.samples), _positions(window, self.size))
         probe = await writer.probe(states)
         if threshold is not None and probe.no_speech > threshold / 2 and window.is_steady():
             return []
         language = self._language_for(probe, window, begun=bool(said))
-        attempt = await self._attempt(states, language, said)
+        attempt = await self._attempt(window, states, language, said, timed=behind)
         if threshold is not None and probe.no_speech > threshold and attempt.unlikely:
             return []
 
@@ -106,10 +114,15 @@ class WhisperHearer(Hearer):
                 )
         return known
 
-    async def _attempt(self, states: Any, language: str, said: list[int]) -> Attempt:
-        """Speech that is cut off always scores badly, so only a loop calls for the next temperature."""
+    async def _attempt(self, window: Window, states: Any, language: str, said: list[int], *, timed: bool) -> Attempt:
+        """Speech that is cut off always scores badly, so only a loop calls for the next temperature.
+
+        Without timestamps, Whisper writes to the last word. With them, it is less apt to skip a passage.
+        """
+        writer, until = (self._timed, window.speech_remains_until()) if timed else (self._writer, 0)
+        said = [writer.controls.first_time, *said] if timed and said else said
         for temperature in self._options.temperature:
-            attempt = await self._writer.attempt(states, language, self._context.tokens, temperature, 0, said)
+            attempt = await writer.attempt(states, language, self._context.tokens, temperature, until, said)
             if not attempt.loops:
                 break
             self._context.forget()
@@ -120,6 +133,18 @@ def _positions(window: Window, size: int) -> Array:
     """The frames to encode: the sound, and a sample of the padding, without which Whisper does not stop writing."""
     near = min(len(window.samples) // FRAME + _NEAR_PADDING, frames := size // FRAME)
     return np.concatenate([np.arange(near), np.arange(frames - 1, near - 1, -_PADDING_STEP)[::-1]])
+
+
+def _before_omission(words: list[Heard], final: Sequence[Heard], window: Window) -> list[Heard]:
+    """The words up to the first that follows seconds of sound with no word. The rest is then heard again."""
+    speech = window.sounding()
+    for pause in window.pauses():
+        speech[pause.start : pause.stop] = False
+    for place, (before, word) in enumerate(itertools.pairwise([*final[-1:], *words]), not final):
+        first, last = (max(round((each.end - window.start) * RATE / FRAME), 0) for each in (before, word))
+        if speech[first:last].sum() > _OMISSION:
+            return words[:place]
+    return words
 
 
 def _opens(piece: str, *, spaced: bool) -> bool:
