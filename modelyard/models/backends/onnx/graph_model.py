@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,9 +19,11 @@ from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
+from modelyard.models import lora, rope
+from modelyard.models.adapted import Adapted, adapter_of
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
-from modelyard.models.weights import Weights, weight_files
+from modelyard.models.weights import Prefix, Weights, weight_files
 from modelyard.registry import MODELS, known_keys
 from modelyard.runtime import graph_cache
 from modelyard.runtime.devices import CPU_PROVIDER, Device, choose_device, parse_device, wants_cuda
@@ -62,8 +64,8 @@ class GraphModel(Checkpoint):
     Settings: ClassVar[type[Settings]] = Settings
     settings: Any
 
-    weights_prefix: ClassVar[str] = ""
-    """What some checkpoints put before every tensor's name, such as `model.`."""
+    weights_prefix: ClassVar[Prefix] = ""
+    """What some checkpoints put before every tensor's name, such as `model.`, or a tuple of such."""
 
     unused_weights: ClassVar[tuple[str, ...]] = ()
     """Patterns of tensors that are rightly left out. Any other that no graph reads means an unsupported setting."""
@@ -122,7 +124,7 @@ class GraphModel(Checkpoint):
         if FolderConfig.read(repository.folder).export:
             names = cls.graph_names + cls.optional_graph_names + cls.unused_graph_names
             return [*cls.side_files(repository), *(file for name in names for file in graph_files(name))]
-        return [*cls.side_files(repository), *cls.weight_files(repository)]
+        return [*cls.side_files(repository), *cls.weight_files(repository), *lora.adapter_files(repository.files)]
 
     def export(self, folder: Path, **options: Any) -> dict[str, Any]:
         checked = check(self.ExportOptions, options, origin="export")
@@ -134,8 +136,7 @@ class GraphModel(Checkpoint):
         self._build(folder, checked, "portable")
         for name in () if checked.external_data else self.recipes(checked):
             join_files(folder, name, required=checked.external_data is False)
-        on_hub = {"source": self.repository.source, "revision": self.repository.revision}
-        return {"device": self._device.kind, "precision": self.precision, **(on_hub if on_hub["revision"] else {})}
+        return {"device": self._device.kind, "precision": self.precision, **_on_hub(self.repository)}
 
     def close(self) -> None:
         self.sessions = {}
@@ -197,7 +198,7 @@ class GraphModel(Checkpoint):
 
     def _open_cached(self) -> dict[str, Session]:
         key = graph_cache.GraphKey(
-            source=self.repository.source,
+            source=(adapter_of(self.repository) or self.repository).source,
             folder=str(self._folder.resolve()),
             graph=f"{type(self).__name__}: {', '.join(self.graph_names)} ({self.kernels})",
             precision=self.precision,
@@ -235,15 +236,29 @@ class GraphModel(Checkpoint):
 
     def _fingerprint(self) -> str:
         """Everything that the graphs depend on: the settings, the weight files' identity, and the code that builds."""
-        stats = [(self._folder / name).stat() for name in self.weight_files(self.repository)]
+        names = [*self.weight_files(self.repository), *lora.adapter_files(self.repository.files)]
+        stats = [(self._folder / name).stat() for name in names]
         weights = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        return f"{self.settings!r} {weights} {_code_digest(type(self))}"
+        return f"{self.settings!r} {weights} {_code_digest(self._authors())}"
+
+    def _authors(self) -> Sequence[type]:
+        """The classes whose code writes the graphs."""
+        return type(self).__mro__[:-1]
 
 
-def _code_digest(cls: type) -> str:
-    files = sorted(Path(graphs.__file__).parent.rglob("*.py"))
+def _on_hub(repository: Repository) -> dict[str, Any]:
+    """Where `verify` finds an export's source again. No path of this machine is written down."""
+    adapter = repository.pinned if isinstance(repository, Adapted) else None
+    if not repository.revision or isinstance(adapter, str):
+        return {}
+    found = {"source": repository.source, "revision": repository.revision}
+    return found if adapter is None else {**found, "adapter": adapter}
+
+
+def _code_digest(classes: Iterable[type]) -> str:
+    files = [*sorted(Path(graphs.__file__).parent.rglob("*.py")), Path(lora.__file__), Path(rope.__file__)]
     digest = hashlib.sha256()
-    for base in cls.__mro__[:-1]:
+    for base in classes:
         path = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
         if path.is_file():
             files.append(path)
