@@ -198,9 +198,8 @@ class Whisper(SpeechGenerator, GraphGenerator):
             [slot] = decoder.open([hidden_states])
             try:
                 logits = decoder.step([Feed(slot, tokens, len(tokens))], {"cross_queries": queries})
-                keys = [
-                    read_keys(decoder.pool.array, slot.source.blocks, heads, dtype, *each) for each in self._aligned
-                ]
+                cache = decoder.lanes[0].pool.array
+                keys = [read_keys(cache, slot.source.blocks, heads, dtype, *each) for each in self._aligned]
             finally:
                 decoder.release(slot)
         return logits, queries, [own[: len(hidden_states)] for own in keys]

@@ -84,8 +84,9 @@ class PagedDecoder:
 
     def can_reread(self, context: Sized, length: int) -> bool:
         """Whether it still holds this source, and has free blocks for a sequence of `length` tokens."""
-        source = self._sources.get(id(context))
-        return bool(source and source.blocks) and self.pool.used + _blocks_for(length) <= self.pool.capacity
+        source, lane = self._sources.get(id(context)), self.lanes[0]
+        room = self.used + lane.blocks_for(length) * lane.pool.block_bytes <= self.budget
+        return bool(source and source.blocks) and room
 
     def open(self, contexts: Sequence[Any]) -> list[Chain]:
         sources = [None if each is None else self._sources.setdefault(id(each), Source(each)) for each in contexts]
