@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelyard.preprocessors.audio.windows import FRAME, windows
-from tests.speech.sounds import RATE, babble, noise, silence
+from modelyard.preprocessors.audio.windows import FRAME, Window, windows
+from tests.speech.sounds import RATE, babble, noise, silence, speech
 
 SIZE = 30 * RATE
 KINDS = {"speech": babble(70), "silence": silence(70), "hiss": noise(70, 3e-4)}
@@ -62,3 +62,12 @@ def test_long_silences_are_left_out(quiet):
 
 def test_faint_speech_is_not_taken_for_silence():
     assert edges(cut(babble(10) / 100)) == [(0, 10)]
+
+
+def test_a_quiet_speaker_after_a_loud_one_is_speech_and_a_change_of_noise_is_not():
+    def until(*parts):
+        return Window(0, np.concatenate([speech(), *parts])).speech_remains_until() / 50
+
+    length = len(speech()) / RATE
+    assert until(speech() / 30) > 2 * length - 2
+    assert until(noise(3, 1e-4), noise(3, 3e-3), noise(3, 1e-4)) < length

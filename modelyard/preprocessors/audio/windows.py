@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from modelyard.preprocessors.audio.log_mel import RATE, Samples
@@ -49,10 +50,14 @@ class Window(NamedTuple):
         return bool((levels > np.percentile(levels, 10) + _STANDS_OUT).sum() < _CLICK)
 
     def speech_remains_until(self) -> int:
-        """The last frame after which there are still a few words' worth of sound, about as loud as the rest."""
+        """The last frame after which there are still a few words' worth of sound.
+
+        It is about as loud as the rest or, as with a quieter speaker, rises and falls far above its own background.
+        """
         levels = _levels(self.samples, 5)
         floor, peaks = np.percentile(levels, [10, 90])
-        loud = np.flatnonzero(levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS))
+        syllables = levels > _background(levels) + 2 * _STANDS_OUT
+        loud = np.flatnonzero(syllables | (levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS)))
         return int(loud[-_FEW_WORDS]) if len(loud) >= _FEW_WORDS else 0
 
     def pause(self, earliest: float, latest: float) -> int:
@@ -116,6 +121,15 @@ def windows(blocks: Iterable[Samples], size: int, *, offset: int = 0, whole_clip
         if used == count:
             return
         rest = rest.part(used)
+
+
+def _background(levels: Samples) -> Samples:
+    """The levels without any rise that lasts less than two seconds. A step from one noise floor to another stays."""
+    levels = np.maximum(levels, _NOTHING)
+    for extreme in (np.min, np.max):
+        around = sliding_window_view(np.pad(levels, _LONG_SILENCE // 2, "edge"), _LONG_SILENCE + 1)
+        levels = extreme(around, axis=1)
+    return levels
 
 
 def _levels(samples: Samples, span: int) -> Samples:
