@@ -5,7 +5,7 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 from rich.filesize import decimal
@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from modelyard import ModelyardError, __version__
 from modelyard.cli.console import Status, emit
 from modelyard.registry.plugins import load_plugins
-from modelyard.runtime import devices, graph_cache, library, resources
+from modelyard.runtime import cuda, devices, graph_cache, library, resources
 from modelyard.runtime.library import installed_wheels
 
 LIBRARIES = ("numpy", "onnx", "tokenizers", "safetensors", "huggingface_hub", "modelscope-hub")
@@ -26,10 +26,12 @@ class Finding(NamedTuple):
     broken: bool = False
 
 
-def doctor() -> None:
+def doctor(
+    gpu: Annotated[bool, typer.Option("--gpu", help="Also compare each GPU's results with the CPU's.")] = False,
+) -> None:
     """Check this installation, and say how to repair it."""
     broken = False
-    for check in (_versions, _runtime, _extras, _cache, _plugins):
+    for check in (_versions, _runtime, _extras, _cache, _plugins, *[_gpus] * gpu):
         for finding in check():
             emit(f"{finding.subject:<16}{'BROKEN: ' if finding.broken else ''}{finding.detail}")
             broken |= finding.broken
@@ -56,7 +58,9 @@ def _runtime() -> Iterator[Finding]:
     yield Finding("providers", ", ".join(providers))
 
     problem = devices.gpu_problem()
-    yield Finding("CUDA", f"not available: {problem}" if problem else "works")
+    yield Finding(
+        "CUDA", f"not available: {problem}" if problem else "loads. Add --gpu to check its results"
+    )
     yield _kernels()
     yield Finding("threads", str(resources.default_threads()))
 
@@ -69,6 +73,23 @@ def _kernels() -> Finding:
     except ModelyardError as error:
         return Finding("kernels", str(error), broken=True)
     return Finding("kernels", f"native, {name}: {reason}" if loaded else f"portable, which is slower: {reason}")
+
+
+def _gpus() -> Iterator[Finding]:
+    from modelyard import gpu_check
+
+    try:
+        count = cuda.count() or 0
+    except ModelyardError:
+        count = 0
+    if not count:
+        yield Finding("GPU check", f"cannot run. {devices.gpu_problem()}", broken=True)
+    for index in range(count):
+        problem = devices.gpu_problem(index)  # this loads the libraries whose versions follow
+        yield Finding(f"cuda:{index}", problem or "loads", broken=problem is not None)
+        yield from (Finding(f"  {name}", fact) for name, fact in gpu_check.setting(index).items())
+        for family, outcome in () if problem else gpu_check.run_again(index).items():
+            yield Finding("  check", f"{family}: {outcome}", broken=not outcome.passed)
 
 
 def _extras() -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from modelyard import gpu_check
 from modelyard.config import LoadOptions, check
 from modelyard.errors import ConfigError, ModelError, require
 from modelyard.hub import Repository
@@ -14,7 +15,7 @@ from modelyard.models.base import Model
 from modelyard.models.choice import ONNX_TYPE
 from modelyard.models.source import CONFIG_NAME, find_graph
 from modelyard.registry import MODELS, known_keys
-from modelyard.runtime.devices import choose_device, wants_cuda
+from modelyard.runtime.devices import CPU, choose_device, wants_cuda
 from modelyard.runtime.session import Session
 from modelyard.runtime.signature import Signature
 from modelyard.tasks import Tasks
@@ -43,6 +44,11 @@ class OnnxModel(Model):
         self.outline = read_outline(self.path)
         check_data_files(self.path, self.outline.data_files)
         placed = choose_device(device, auto_gpu=wants_cuda(checked.providers))
+        try:
+            gpu_check.require(placed, [self.path])
+        except gpu_check.UnfitGpuError as error:
+            error.raise_unless_auto(device)
+            placed = CPU
         self.device = str(placed)
         optimised = {"graph_optimization_level": "ORT_ENABLE_ALL", **checked.session_options}
         self._session: Session | None = Session(

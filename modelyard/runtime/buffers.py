@@ -1,17 +1,19 @@
 """Memory for attention caches, which graphs update in place."""
 
-import functools
 import math
+import weakref
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from modelyard.config import LoadOptions
 from modelyard.errors import DeviceError
+from modelyard.runtime import cuda
 from modelyard.runtime.devices import Device
-from modelyard.runtime.library import onnxruntime
 from modelyard.runtime.resources import reserve
 from modelyard.runtime.session import Array, Session, View
+
+_pad_sessions = weakref.WeakValueDictionary[tuple[np.dtype[Any], Device], Session]()
 
 
 class CacheShape(NamedTuple):
@@ -79,23 +81,37 @@ class Buffer:
     def _allocate(self) -> None:
         shape, dtype, device = self.shape, self.dtype, self.device
         try:
-            self._value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, *device)
-        except Exception as error:
+            self._memory = cuda.Memory(device.number, math.prod(shape) * dtype.itemsize)
+        except DeviceError as error:
             raise DeviceError(f"No memory on {device} for the cache. Lower attention_cache_mb. {error}") from error
-        self.address: int = self._value.data_ptr()
-        zero = np.zeros((1,) * len(shape), dtype)
-        self._copy(View.of(zero), self._whole())
+        self.address: int = self._memory.address
+        self._pad = _pad_session(dtype, device)
+        zeros = np.zeros((shape.tensors, 1, 1, 1, 1), dtype)
+        self._copy(View.of(zeros), self._whole())
 
     def _whole(self) -> View:
         return View(self.device, self.dtype, self.shape, self.address)
 
     def _copy(self, source: View, target: View, skipped: tuple[int, ...] = ()) -> None:
-        """Copy what fits to the start of each of the target's axes, and zero the rest."""
-        binding = _pad_session(self.dtype, self.device).bind()
-        binding.input("source", source)
-        binding.output("target", target)
+        """Copy what fits to the start of each of the target's axes, and zero the rest. The first axes are equal.
+
+        A whole cache may have more elements than a kernel can index, so it is copied in parts.
+        """
         before = -np.array(skipped or [0] * len(source.shape), np.int64)
-        binding.run({"pads": np.concatenate([before, np.subtract(target.shape, source.shape) - before])})
+        pads = np.concatenate([before, np.subtract(target.shape, source.shape) - before])
+        count = cuda.MOST_ELEMENTS // max(math.prod(view.shape[1:]) for view in (source, target))
+        for start in range(0, source.shape[0], count):
+            binding = self._pad.bind()
+            binding.input("source", _part(source, start, count))
+            binding.output("target", _part(target, start, count))
+            binding.run({"pads": pads})
+
+
+def _part(view: View, start: int, count: int) -> View:
+    """Up to `count` entries of its first axis."""
+    length, *rest = view.shape
+    address = view.address + start * math.prod(rest) * view.dtype.itemsize
+    return view._replace(shape=(min(count, length - start), *rest), address=address)
 
 
 class HostBuffer(Buffer):
@@ -122,14 +138,17 @@ class HostBuffer(Buffer):
         return larger
 
 
-@functools.cache
 def _pad_session(dtype: np.dtype[Any], device: Device) -> Session:
+    """Buffers share it, and its own arena goes with the last of them."""
     from onnx.parser import parse_model
 
+    if session := _pad_sessions.get((dtype, device)):
+        return session
     kind = "float" if dtype == np.float32 else dtype.name
     graph = f"copy ({kind}[] source, int64[] pads) => ({kind}[] target) {{ target = Pad(source, pads) }}"
     model = parse_model(f'<ir_version: 10, opset_import: ["": 18]> {graph}')
-    return Session(model.SerializeToString(), device, LoadOptions(threads=1))
+    _pad_sessions[dtype, device] = session = Session(model.SerializeToString(), device, LoadOptions(threads=1))
+    return session
 
 
 def allocate(shape: CacheShape, dtype: np.dtype[Any], device: Device) -> Buffer:

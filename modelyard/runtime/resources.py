@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelyard.errors import DeviceError
-from modelyard.runtime.devices import Device, gpu_memory
+from modelyard.runtime import cuda
+from modelyard.runtime.devices import Device
 
 _share = sys.maxsize
 
@@ -57,7 +58,7 @@ def cache_budget(device: Device, weights: int) -> int:
 
     It is an eighth of all the memory at least, so that a short squeeze while a model loads does not limit it for good.
     """
-    free, total = host_memory() if device.kind == "cpu" else [gpu_memory(device.number)] * 2
+    free, total = host_memory() if device.kind == "cpu" else [cuda.describe(device.number).memory] * 2
     return max((free - weights) // 2, total // 8)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from modelyard.config import LoadOptions
 from modelyard.config.tuning_results import TuningResults, read_results
 from modelyard.errors import ConfigError, DeviceError, ModelError, suggest, warn
-from modelyard.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, Device
+from modelyard.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, Device, prepare_cuda
 from modelyard.runtime.library import onnxruntime
 from modelyard.runtime.process import Owner, keep_after_fork
 from modelyard.runtime.resources import default_threads
@@ -57,6 +57,8 @@ class Session:
         providers = _providers(device, options)
         session_options = make_session_options(options)
         tuned = [] if options.tuning_results is None else read_results(Path(options.tuning_results))
+        if device.kind == "cuda":
+            prepare_cuda()
         try:
             for library in custom_ops:
                 session_options.register_custom_ops_library(library)

@@ -12,6 +12,7 @@ from modelyard.generation.scheduler import STEP_PLACES, STEP_TOKENS
 from modelyard.runtime.buffers import Buffer
 from tests.checkpoints import save_causal
 from tests.generation.helpers import ScriptedDecoder, load, random_tokens, reference_logits
+from tests.gpus import pretend_driver
 
 POSITIONS = 768
 
@@ -55,6 +56,7 @@ def assert_greedy(reference, *requests):
 @pytest.fixture(params=["host", "device"])
 def _either_buffer(request, monkeypatch):
     if request.param == "device":
+        pretend_driver(monkeypatch)
         monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", Buffer)
 
 

@@ -12,6 +12,7 @@ from modelyard.runtime.buffers import Buffer
 from tests.checkpoints import CAUSAL, CORPUS, HYBRIDS, save_causal
 from tests.encoder_checkpoints import save_t5
 from tests.generation.helpers import load
+from tests.gpus import pretend_driver
 
 SYSTEM = {"role": "system", "content": CORPUS[0] + CORPUS[1]}
 
@@ -56,6 +57,7 @@ def test_a_conversation_is_the_same_with_and_without_reuse(tmp_path, model_type,
 
 def test_the_copies_that_a_gpu_would_make_give_the_same(tiny_llama, monkeypatch):
     expected = converse(load(tiny_llama, prefix_cache_mb=0))
+    pretend_driver(monkeypatch)
     monkeypatch.setattr("modelyard.models.backends.onnx.graph_decoder.allocate", Buffer)
     assert_same(converse(load(tiny_llama, kernels="portable")), expected)
 

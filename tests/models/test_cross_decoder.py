@@ -7,6 +7,7 @@ from modelyard.generation import GenerationOptions, Request
 from modelyard.models.backends.onnx import cross_decoder, graph_decoder
 from modelyard.runtime.buffers import Buffer, HostBuffer
 from tests.encoder_checkpoints import TEXT2TEXT, TEXTS, V1_1, load, random_rows, save_t5
+from tests.gpus import pretend_driver
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,7 @@ def test_a_request_gets_what_it_gets_alone_whoever_comes_and_goes(pipe, monkeypa
     random, alone = np.random.default_rng(seed), pipe.model.engine
     engine, requests = type(alone)(pipe.model.new_decoder()), []
     with monkeypatch.context() as patch:
+        pretend_driver(patch)
         patch.setattr(cross_decoder, "allocate", buffer)
         patch.setattr(graph_decoder, "allocate", buffer)
         for arrival in range(14):

@@ -1,18 +1,23 @@
+from types import SimpleNamespace
+
 import pytest
 
 from modelyard import build_pipeline
 from modelyard.errors import DeviceError, ModelyardWarning
-from modelyard.runtime import devices, library
-from modelyard.runtime.devices import CPU, CUDA_PROVIDER, Device, choose_device, parse_device
+from modelyard.runtime import library
+from modelyard.runtime.devices import CPU, CPU_PROVIDER, CUDA_PROVIDER, Device, choose_device, parse_device
+from tests.gpus import failing, pretend_gpu
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Pretend what the driver, the wheels and CUDA's libraries are like."""
 
-    def pretend(gpus=1, providers=(CUDA_PROVIDER,), libraries=True, wheels=("onnxruntime-gpu",)):
-        monkeypatch.setattr(devices, "_gpu_count", lambda: gpus)
-        monkeypatch.setattr(devices, "_cuda_session_starts", lambda index: libraries)
+    def pretend(gpus=1, providers=(CUDA_PROVIDER,), libraries=True, wheels=("onnxruntime-gpu",), faults=(), **facts):
+        pretend_gpu(monkeypatch, *faults, gpus=gpus, **facts)
+        if not libraries:
+            on_cpu = SimpleNamespace(get_providers=lambda: [CPU_PROVIDER])
+            monkeypatch.setattr(library.onnxruntime(), "InferenceSession", lambda *_, **__: on_cpu)
         monkeypatch.setattr(library.onnxruntime(), "get_available_providers", lambda: list(providers))
         monkeypatch.setattr(library, "installed_wheels", lambda: dict.fromkeys(wheels, "1.32"))
 
@@ -47,6 +52,11 @@ def test_other_names_are_refused(name):
         ({"gpus": 0}, "CUDA_VISIBLE_DEVICES"),
         ({"providers": ()}, "comes with onnxruntime-gpu"),
         ({"libraries": False}, r'pip install "\.\[cuda\]"'),
+        ({"faults": [failing("Conv", "no libcudnn.so")]}, r"no libcudnn.so\nIf cuDNN or cuBLAS is missing, run pip"),
+        ({"faults": [failing("ReduceMax", "no libcudnn.so")]}, "no libcudnn.so"),
+        ({"cuda_version": 12040, "libraries": False}, r"supports CUDA 12\.4.*needs CUDA 13.*driver to release 580"),
+        ({"cuda_version": 12040, "capability": (7, 0)}, r"compute capability 7\.0, and CUDA 13 needs 7\.5"),
+        ({"status": 803}, "error 803: unsupported display driver"),
         ({"providers": (), "wheels": library.WHEELS}, "pip uninstall -y onnxruntime onnxruntime-gpu"),
     ],
 )
@@ -69,14 +79,15 @@ def test_auto_takes_a_gpu_where_there_is_one(machine, gpus, device):
     assert choose_device("auto") == device
 
 
-def test_auto_warns_when_it_passes_over_a_gpu(machine):
-    machine(libraries=False)
-    with pytest.warns(ModelyardWarning, match="Running on the CPU.*libraries"):
+@pytest.mark.parametrize(("state", "message"), [({"libraries": False}, "libraries"), ({"status": 803}, "803")])
+def test_auto_warns_when_it_passes_over_a_gpu(machine, state, message):
+    machine(**state)
+    with pytest.warns(ModelyardWarning, match=f"Running on the CPU.*{message}"):
         assert choose_device("auto") == CPU
 
 
 def test_fp32_generation_is_refused_on_cuda_and_runs_on_the_cpu_under_auto(machine, tiny_llama):
-    machine(providers=(CUDA_PROVIDER, devices.CPU_PROVIDER))
+    machine(providers=(CUDA_PROVIDER, CPU_PROVIDER))
     with pytest.raises(DeviceError, match="precision='fp16'"):
         build_pipeline("text-generation", tiny_llama, device="cuda", precision="fp32")
     assert build_pipeline("text-generation", tiny_llama, precision="fp32").device == "cpu"

@@ -23,6 +23,8 @@ class FullAttention:
 
     def __call__(self, qkv: Sequence[Value], heads: Heads, name: str, scoring: Scoring) -> Value:
         batch, (bias, _, window, soft_cap) = self._batch, scoring
+        if not self._on_cpu:  # whoever runs the graph bounds the size of the scores
+            batch.graph.metadata["heads"] = str(max(heads.count, int(batch.graph.metadata.get("heads", 0))))
         q, k, v = qkv if len(qkv) > 1 else batch.graph.split(qkv[0], heads.widths, name)
         padded = [batch.pad(x) for x in (q, _repeat_heads(k, heads), _repeat_heads(v, heads))]
         bias = self._windowed(bias, window, q.dtype) if window else bias
@@ -92,9 +94,13 @@ class CrossAttention:
         owns = graph.op("Equal", graph.op("Unsqueeze", sources, graph.ints([1])), source, dtype=bool).cast(np.int64)
         counts = graph.op("CumSum", owns, graph.ints(1))
         most = graph.op("Reshape", graph.op("ReduceMax", counts), graph.ints([1]))
-        token_at_place = graph.further_output(graph.op("TopK", owns, most))  # of equal values, the first comes first
         rank = graph.op("ReduceSum", counts * owns, graph.ints([0]), keepdims=0) + -1
-        return token_at_place, graph.op("Mul", source, most) + rank
+        place_of_token = graph.op("Mul", source, most) + rank
+        tokens = graph.op("CumSum", source * 0 + 1, graph.ints(0), exclusive=1)
+        unused = graph.op("Expand", graph.ints(0), graph.op("Shape", sources) * most)
+        token_at_place = graph.op("ScatterElements", unused, place_of_token, tokens)  # no two tokens share a place
+        shape = graph.op("Concat", graph.ints([-1]), most, axis=0)
+        return graph.op("Reshape", token_at_place, shape), place_of_token
 
 
 def _multi_head(*qkv: Value, heads: Heads, name: str, mask: Value | None = None, bias: Value | None = None) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 
 from modelyard.errors import ModelError
 from modelyard.generation.decoder import STEP_TOKENS, Claim, Feed, Logits
+from modelyard.runtime import cuda
 from modelyard.runtime.buffers import Buffer, CacheShape, allocate
 from modelyard.runtime.session import Array, Binding, Session, View
 
@@ -45,6 +46,8 @@ class GraphDecoder:
             raise ModelError("A portable decoder graph needs attention in at least one layer.")
         self._dtype, (_, heads, _, head_size) = session.inputs[self._names[0]]
         self._no_cache = CacheShape(len(self._names), 0, heads, 0, head_size)
+        if session.device.kind == "cuda":  # attention gets each tensor whole
+            self.budget = min(budget, cuda.MOST_ELEMENTS * len(self._names) * self._dtype.itemsize)
         self.reset()
 
     def reset(self) -> None:

@@ -1,11 +1,13 @@
 """Runs an encoder graph on sequences of any lengths."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from modelyard.errors import InputError
 from modelyard.models.protocols import WANTED, Row, check_finite
-from modelyard.runtime import cancellation
+from modelyard.runtime import cancellation, cuda
 from modelyard.runtime.session import Array, Session
 
 # Of one run, in rows times the longest row. It bounds memory, and on a CPU it keeps activations in the cache.
@@ -16,7 +18,7 @@ def run_encoder(session: Session, rows: Sequence[Row], names: Sequence[str]) -> 
     """Each row's outputs of those names. One of [batch, length, width] loses its padding."""
     results: list[dict[str, Array]] = [{} for _ in rows]
     lengths = [len(row["input_ids"]) for row in rows]
-    for run in runs_of_like_length(lengths, RUN_PLACES[session.device.kind]):
+    for run in runs_of_like_length(lengths, _places(session, max(lengths, default=0))):
         cancellation.check()
         feeds = {name: np.zeros((len(run), lengths[run[0]]), port.dtype) for name, port in session.inputs.items()}
         for name, padded in feeds.items():
@@ -28,6 +30,19 @@ def run_encoder(session: Session, rows: Sequence[Row], names: Sequence[str]) -> 
             for index, values in zip(run, shares, strict=True):
                 results[index][name] = (values[: lengths[index]] if output.ndim == 3 else values).copy()
     return results
+
+
+def _places(session: Session, longest: int) -> int:
+    """On a GPU, attention's scores and biases, [rows, heads, length, length], must stay within a kernel's reach."""
+    if session.device.kind == "cpu":
+        return RUN_PLACES["cpu"]
+    pairs = cuda.MOST_ELEMENTS // int(session.metadata.get("heads", 1))
+    if longest**2 > pairs:
+        raise InputError(
+            f"An input has {longest:,} tokens, and on a GPU this model can attend over {math.isqrt(pairs):,}. "
+            "Shorten it, or use device='cpu'."
+        )
+    return min(RUN_PLACES["cuda"], pairs // max(1, longest))
 
 
 def runs_of_like_length(lengths: Sequence[int], places: int) -> Iterator[list[int]]:

@@ -1,6 +1,7 @@
 """The base of models whose ONNX graphs are built from their weights."""
 
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,23 +10,24 @@ from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from modelyard import graphs, kernels
+from modelyard import gpu_check, graphs, kernels
 from modelyard.config import FolderConfig, LoadOptions, Precision, Record, check
 from modelyard.config.loading import draft_section
-from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError
+from modelyard.errors import ConfigError, DeviceError, ModelError, PipelineError, warn
 from modelyard.files import read_settings
 from modelyard.graphs.files import graph_files, join_files, new_graph
 from modelyard.graphs.graph import Graph
 from modelyard.graphs.native.operators import NotNativeError
 from modelyard.graphs.precision import Kernels, Target
 from modelyard.hub import Repository
+from modelyard.hub.onnx_files import read_outline
 from modelyard.models import lora, rope
 from modelyard.models.adapted import Adapted, adapter_of
 from modelyard.models.protocols import Checkpoint
 from modelyard.models.source import CONFIG_NAME
 from modelyard.models.weights import Prefix, Weights, weight_files
 from modelyard.registry import MODELS, known_keys
-from modelyard.runtime import graph_cache
+from modelyard.runtime import cuda, graph_cache
 from modelyard.runtime.devices import CPU_PROVIDER, Device, choose_device, parse_device, wants_cuda
 from modelyard.runtime.session import Session
 
@@ -93,10 +95,11 @@ class GraphModel(Checkpoint):
         self._check_exported_graphs(folder_config)
         self.checkpoint_config = self.read_config(self.repository)
         self.settings = self.settings_of(self.checkpoint_config, self._folder)
-        self._device, self.precision = self._place(device)
-        self.device = str(self._device)
-        self.kernels = choose_kernels(self._options, self._device, exported=bool(self._export))
-        self.sessions = self._open_sessions(self._folder) if self._export else self._open_or_fall_back()
+        try:
+            self._open_on(device)
+        except gpu_check.UnfitGpuError as error:
+            error.raise_unless_auto(self._export.device if self._export else device)
+            self._open_on("cpu")
 
     def recipes(self, options: Any) -> Mapping[str, GraphRecipe]:
         """How to build each of `graph_names`, and any of `optional_graph_names`, given the `ExportOptions`."""
@@ -170,6 +173,13 @@ class GraphModel(Checkpoint):
                 "Export the source model again, for the task that you need."
             )
 
+    def _open_on(self, name: str | None) -> None:
+        self._device, self.precision = self._place(name)
+        gpu_check.require(self._device)  # what every graph needs, before this one is built
+        self.device = str(self._device)
+        self.kernels = choose_kernels(self._options, self._device, exported=bool(self._export))
+        self.sessions = self._open_sessions(self._folder) if self._export else self._open_or_fall_back()
+
     def _place(self, name: str | None) -> tuple[Device, Precision]:
         precision, export = self._options.precision, self._export
         if export:
@@ -212,10 +222,14 @@ class GraphModel(Checkpoint):
         self._graph_folder = folder
         present = [name for name in self.optional_graph_names if (folder / graph_files(name)[0]).exists()]
         names = [*self.graph_names, *present]
+        paths = {name: folder / graph_files(name)[0] for name in names}
+        gpu_check.require(self._device, paths.values())
+        if self._export and self._device.kind == "cuda" and "decoder" in paths:
+            _warn_of_ties(paths["decoder"])
         libraries = [str(kernels.support().library)] if self.kernels == "native" else []
         wanted = {**self.session_defaults, **self._options.session_options}
         options = self._options.model_copy(update={"session_options": wanted})
-        return {name: Session(folder / graph_files(name)[0], self._device, options, libraries) for name in names}
+        return {name: Session(path, self._device, options, libraries) for name, path in paths.items()}
 
     def _session(self, name: str) -> Session:
         if not (session := self.sessions.get(name)):
@@ -232,6 +246,8 @@ class GraphModel(Checkpoint):
         for name, recipe in self.recipes(options).items():
             with new_graph(folder, name) as graph:
                 recipe(graph, weights, Target(self.precision, self._device.kind, kernels))
+                if self._device.kind == "cuda":
+                    _check_sizes(graph)
         weights.check_all_read(type(self).__name__, self.unused_weights)
 
     def _fingerprint(self) -> str:
@@ -244,6 +260,20 @@ class GraphModel(Checkpoint):
     def _authors(self) -> Sequence[type]:
         """The classes whose code writes the graphs."""
         return type(self).__mro__[:-1]
+
+
+def _check_sizes(graph: Graph) -> None:
+    for name, constant in graph.constants.items():
+        if (size := math.prod(constant.shape)) > cuda.MOST_ELEMENTS:
+            raise gpu_check.UnfitGpuError(f"{name} has {size:,} elements, which is more than CUDA's kernels can index.")
+
+
+def _warn_of_ties(decoder: Path) -> None:
+    if any(operator == "TopK" for _, operator in read_outline(decoder).operators):
+        warn(
+            f"{decoder.parent} is an older export. On a GPU, its cross-attention goes to the wrong tokens in a step of "
+            "more than 256. Export the source model again."
+        )
 
 
 def _on_hub(repository: Repository) -> dict[str, Any]:
