@@ -60,7 +60,7 @@ def input_fields(keywords: Mapping[str, Any]) -> Sequence[str]:
     task, section = keywords.get("task") or user.task, {**user.model, **keywords}
     if task is None and (name := keywords.get("model") or user.model.get("source")):
         where = {key: section[key] for key in ("revision", "local_files_only", "adapter") if key in section}
-        source = open_source({"source": name, **where})
+        source = open_source({**where, "source": name})
         task = source.folder_config.task or choose_task(source)
     fields = task_named(task).fields
     return () if {*keywords, *user.pipeline}.intersection(fields) else fields  # an option may give one part
