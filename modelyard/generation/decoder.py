@@ -31,7 +31,7 @@ class Claim(NamedTuple):
     width: int  # sequences
     prompt: Sequence[int]  # the start that they share
     length: int  # of each
-    pending: int  # how many of those tokens are not in the cache yet
+    pending: int  # how many of those tokens its next step may add to the cache
 
 
 @runtime_checkable

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from modelyard.generation.beams import BeamSearch
-from modelyard.generation.decoder import Claim, Logits, Slot
+from modelyard.generation.decoder import STEP_TOKENS, Claim, Logits, Slot
 from modelyard.generation.drafts import Drafter
 from modelyard.generation.logprobs import Scored, alternatives
 from modelyard.generation.options import GenerationOptions
@@ -32,6 +32,7 @@ class Request:
 
         self.slots: list[Slot] = []  # one for each live sequence, while it runs
         self.fed = 0  # how many tokens of each the model has seen
+        self.longest_chunk = STEP_TOKENS  # that it feeds in one step
         self.started_at = 0  # its length when it last got its slots
         self.prompt_scored: list[Scored] = []  # from its second token on, with `prompt_logprobs`
         self.drafter = Drafter()
@@ -78,7 +79,8 @@ class Request:
         """Its part of the cache, when it has `more` tokens than now."""
         search, slot = self.search, self.slots[0] if self.slots else None
         length = min(self.length + more, search.max_length - 1)  # the last token is never fed
-        return Claim(slot, self.context, search.widest, self.prompt, length, length - self.fed)
+        later = max(0, min(length, self.length) - self.fed - self.longest_chunk)
+        return Claim(slot, self.context, search.widest, self.prompt, length, length - self.fed - later)
 
     def draft_room(self, limit: int) -> int:
         """How long a draft may be. It needs a single sequence, and leaves room for a token that the model adds."""

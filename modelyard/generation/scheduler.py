@@ -85,7 +85,7 @@ class Scheduler:
         budget, used, counts = STEP_TOKENS_BESIDE_STREAMS if streaming else STEP_TOKENS, 0, []
         for request in self.running:
             most = min(longest, SCORED_TOKENS) if request.scores_prompt else longest
-            counts.append(max(1, min(request.pending, most, budget - used)))
+            counts.append(max(1, min(request.pending, request.longest_chunk, most, budget - used)))
             used += counts[-1] * len(request.slots)
 
         drafting = self._rewinds and used < FULL_BATCH and self._fit(self.running, DRAFT_TOKENS)
@@ -100,7 +100,13 @@ class Scheduler:
         return not self.room or self.room.needed([request.claim(more) for request in requests]) <= self.room.budget
 
     def _refuses(self, request: Request) -> bool:
-        """End a request that the cache could not hold even alone."""
+        """End a request that the cache could not hold even alone.
+
+        A windowed layer holds a whole chunk beside its window. So a request that was set back, and has more to read
+        than it ever had, may fit only in shorter chunks.
+        """
+        while request.longest_chunk > 1 and not self._fit([request]):
+            request.longest_chunk //= 2
         if self.room and (needed := self.room.needed([claim := request.claim()])) > self.room.budget:
             wanted, given = math.ceil(needed / 1e4) / 100, self.room.budget // 10**4 / 100
             request.error = InputError(

@@ -193,6 +193,17 @@ def test_a_windowed_layer_holds_no_more_at_ten_times_its_window_than_at_twice(tm
     assert max(sizes[:128]) == max(sizes) == round(BLOCK_MB * 1e6) * 6
 
 
+@native
+@pytest.mark.parametrize(("prompt", "form"), [(CORPUS[0] * 3, {}), ("Hi", {"regex": "[ab]{60}(XQZJ){9}[ab]{9}"})])
+def test_a_windowed_request_is_read_in_chunks_that_fit(tmp_path, prompt, form, monkeypatch):
+    """The grammar's forced run sets the request back, with far more to read again than its window holds."""
+    save_causal(tmp_path, "mistral")
+    pipe, options = load(tmp_path, attention_cache_mb=BLOCK_MB * 3.01), {"max_new_tokens": 120, **form}
+    sizes = watch(monkeypatch, pipe.model)
+    assert pipe(prompt, **options) == load(tmp_path)(prompt, **options)
+    assert max(sizes) <= pipe.model._budget
+
+
 def test_drafts_give_way_to_the_budget(tiny_llama, kernels):
     options = {"kernels": kernels, "max_new_tokens": 40, "eos_token_id": []}
     expected = load(tiny_llama, **options)(CORPUS[:2])

@@ -62,6 +62,7 @@ class GraphModel(Checkpoint):
 
     backend_kind = "graphs"
     precision: Precision
+    sessions: dict[str, Session]
 
     Settings: ClassVar[type[Settings]] = Settings
     settings: Any
