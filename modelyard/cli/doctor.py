@@ -58,9 +58,7 @@ def _runtime() -> Iterator[Finding]:
     yield Finding("providers", ", ".join(providers))
 
     problem = devices.gpu_problem()
-    yield Finding(
-        "CUDA", f"not available: {problem}" if problem else "loads. Add --gpu to check its results"
-    )
+    yield Finding("CUDA", f"not available: {problem}" if problem else "loads. Add --gpu to check its results")
     yield _kernels()
     yield Finding("threads", str(resources.default_threads()))
 

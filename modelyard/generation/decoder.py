@@ -32,6 +32,7 @@ class Claim(NamedTuple):
     prompt: Sequence[int]  # the start that they share
     length: int  # of each
     pending: int  # how many of those tokens its next step may add to the cache
+    recalls: bool = True  # whether it starts from a cached prefix, where there is one
 
 
 @runtime_checkable

@@ -79,8 +79,8 @@ class Request:
         """Its part of the cache, when it has `more` tokens than now."""
         search, slot = self.search, self.slots[0] if self.slots else None
         length = min(self.length + more, search.max_length - 1)  # the last token is never fed
-        later = max(0, min(length, self.length) - self.fed - self.longest_chunk)
-        return Claim(slot, self.context, search.widest, self.prompt, length, length - self.fed - later)
+        pending = length - self.fed - max(0, min(length, self.length) - self.fed - self.longest_chunk)
+        return Claim(slot, self.context, search.widest, self.prompt, length, pending, not self.scores_prompt)
 
     def draft_room(self, limit: int) -> int:
         """How long a draft may be. It needs a single sequence, and leaves room for a token that the model adds."""

@@ -195,8 +195,6 @@ def _signs(path: Path) -> Iterator[str]:
                 "window": numbers.get("local_window_size", 0) > 0,
                 "soft cap": numbers.get("softcap"),
                 "bias": any(node.input[10:11]),
-                "wide heads": any(
-                    size > 128 for past in node.input[3:4] for size in shapes.get(past, [])[3:]
-                ),
+                "wide heads": any(size > 128 for past in node.input[3:4] for size in shapes.get(past, [])[3:]),
             }
             yield from filter(variants.get, variants)

@@ -109,9 +109,7 @@ def _unsupported(index: int) -> str | None:
     major, gpu, newest = cuda_major(), cuda.describe(index), cuda.newest_cuda()
     if major >= 13 and gpu.capability < _LEAST_CAPABILITY:  # this comes first, since no driver would help
         found, least = ("{}.{}".format(*each) for each in (gpu.capability, _LEAST_CAPABILITY))
-        return (
-            f"{gpu.name} has compute capability {found}, and CUDA {major} needs {least}. Use device='cpu'."
-        )
+        return f"{gpu.name} has compute capability {found}, and CUDA {major} needs {least}. Use device='cpu'."
     if newest[0] < major:
         return (
             f"The NVIDIA driver supports CUDA {newest[0]}.{newest[1]}, and ONNX Runtime needs CUDA {major}. "

@@ -185,6 +185,15 @@ def test_beams_and_like_prompts_share_their_blocks(tiny_llama, monkeypatch):
 
 
 @native
+def test_a_prompt_that_is_scored_counts_on_no_shared_blocks(tiny_llama):
+    model, prompt = load(tiny_llama, attention_cache_mb=BLOCK_MB * 13.01).model, random_tokens(160)
+    first = submit(model, prompt, max_new_tokens=12)
+    take_steps(model.engine, 2)
+    plain, scored = finish(model, first, submit(model, prompt, max_new_tokens=12, prompt_logprobs=0))
+    assert scored == plain
+
+
+@native
 def test_a_windowed_layer_holds_no_more_at_ten_times_its_window_than_at_twice(tmp_path, monkeypatch):
     save_causal(tmp_path, "mistral", sliding_window=64, max_position_embeddings=1024)
     model = load(tmp_path, prefix_cache_mb=0).model

@@ -6,7 +6,14 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from modelyard.errors import InputError
 from modelyard.generation.decoder import Claim
@@ -62,6 +69,11 @@ class Traffic(RuleBasedStateMachine):
         self.pipe, self.lone_answer, self.seen = pipe, lone_answer, seen
         self.decoder, self.open = self.engine._decoder, {}
 
+    @initialize(orders=st.lists(ORDERS, max_size=3))
+    def start_with_more_than_will_fit(self, orders):
+        self.arrive([*orders, *[((0, 1), 170, "greedy", "free")] * 2, ((0, 16), 90, "samples", "free")])
+        self.step(3)
+
     @rule(orders=st.lists(ORDERS, min_size=1, max_size=4))
     def arrive(self, orders):
         self.open |= {submit(self.pipe, order): order for order in orders}
@@ -104,9 +116,7 @@ class Traffic(RuleBasedStateMachine):
             assert lane.pool.used == len(holders)
 
     def teardown(self):
-        for _ in range(
-            170 * (len(self.open) + 1)
-        ):  # so that a request that waits for ever fails the test
+        for _ in range(170 * (len(self.open) + 1)):  # so that a request that waits for ever fails the test
             if self.open:
                 self.step(1)
                 self.answers_are_the_lone_ones()
@@ -124,8 +134,8 @@ class Traffic(RuleBasedStateMachine):
 )
 def test_the_engine(tmp_path, model_type, kernels, monkeypatch):
     save_causal(tmp_path, model_type)
-    room = load(tmp_path, kernels=kernels).model.engine._decoder
-    budget = room.needed([Claim(None, None, 3, [0], 100, 1)])
+    with load(tmp_path, kernels=kernels) as roomy:
+        budget = roomy.model.engine._decoder.needed([Claim(None, None, 3, [0], 100, 1)])
     pipe, alone = (
         load(tmp_path, kernels=kernels, attention_cache_mb=budget / 1e6 + 1e-4, **more)
         for more in ({}, {"prefix_cache_mb": 0})
@@ -153,4 +163,5 @@ def test_the_engine(tmp_path, model_type, kernels, monkeypatch):
     )
     run_state_machine_as_test(lambda: Traffic(pipe, lone_answer, seen), settings=seeded)
     print(seen)
-    assert set(+seen) >= {"set back", "cancelled while running", "cancelled while waiting", *SEARCHES, *FORMS}
+    assert set(+seen) >= {"cancelled while running", "cancelled while waiting", *SEARCHES, *FORMS}
+    assert seen["set back"] or model_type == "mistral"  # within a window, a request never outgrows its first room

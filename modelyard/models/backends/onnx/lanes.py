@@ -56,7 +56,7 @@ class Lane:
         """
         held: set[int] = set()
         count = 0
-        for (_, _, width, prompt, length, pending), blocks in zip(claims, known, strict=True):
+        for (_, _, width, prompt, length, pending, _), blocks in zip(claims, known, strict=True):
             if length > self.reach:
                 count += width * (self.blocks_for(min(length, self.reach + min(pending, STEP_TOKENS))) + 1)
             else:

@@ -170,7 +170,8 @@ class PagedDecoder:
         """In each lane, the full blocks that a request holds, or that it will find among the prefixes."""
         if slot := claim.slot:
             return [track.blocks[: slot.length // lane.span] for lane, track in self._tracks(slot)]
-        kept = self.prefixes.peek(claim.prompt) if self.prefixes and claim.length < self.turning_point else []
+        recalls = claim.recalls and claim.length < self.turning_point
+        kept = self.prefixes.peek(claim.prompt) if self.prefixes and recalls else []
         return [[part.blocks[place] for part in kept] for place in range(len(self.lanes))]
 
     def _extend(self, chain: Chain, count: int) -> None:
