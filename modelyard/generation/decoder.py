@@ -38,6 +38,10 @@ class Room(Protocol):
 
     budget: int
 
+    @property
+    def used(self) -> int:
+        """The bytes that it holds now."""
+
     def needed(self, claims: Sequence[Claim]) -> int:
         """The bytes that some requests take together."""
 

@@ -1,6 +1,7 @@
 """Continuous batching: requests join and leave a running batch between steps."""
 
 import threading
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,7 @@ from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.generation.request import Request
 from modelyard.generation.scheduler import Scheduler
+from modelyard.generation.watching import CacheUse, Watcher
 from modelyard.runtime import cancellation
 from modelyard.runtime.process import Owner
 
@@ -42,6 +44,8 @@ class Engine:
         self._stepper: int | None = None  # the thread that owns the decoder and the running requests
         self._closed = False
         self._owner = Owner()
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.cache_use = self._measure_cache()  # as of the last step, so that any thread may read it
 
     @property
     def active(self) -> int:
@@ -113,6 +117,7 @@ class Engine:
                     self._fail_running(PipelineError(_CLOSED))
                     del self._decoder
                     self._prefixes = self._scheduler.drafts = self._scheduler.room = None
+                self.cache_use = self._measure_cache()
             except BaseException:
                 if self._scheduler.running:  # one may have lost its slot, and still be listed
                     self._fail_running(ModelError(_INTERRUPTED))
@@ -120,6 +125,10 @@ class Engine:
             finally:
                 self._stepper = None
                 self._turn.notify_all()
+
+    def _measure_cache(self) -> CacheUse:
+        room, prefixes = self._scheduler.room, self._prefixes
+        return CacheUse(room.budget, room.used, prefixes.size if prefixes else 0) if room else CacheUse()
 
     def _try_step(self) -> None:
         try:
@@ -137,6 +146,8 @@ class Engine:
         if admitted := self._scheduler.admit():
             slots = self._decoder.open([request.context for request in admitted])
             for request, slot in zip(admitted, slots, strict=True):
+                for watcher in self.watchers:
+                    watcher.started(request)
                 request.slots = [slot]
                 request.fed = (
                     self._prefixes.recall(slot, request.tokens) if self._prefixes and not request.scores_prompt else 0
@@ -192,6 +203,8 @@ class Engine:
             parents = request.search.advance(logits)
         except Exception as error:  # one request's rules or numbers went wrong, and the others go on
             request.error, parents = error, []
+        for watcher in self.watchers:
+            watcher.advanced(request)
         if not parents:
             self._retire(request)
         elif len(parents) > 1 or len(request.slots) > 1:

@@ -1,5 +1,6 @@
 """One prompt on its way through the engine."""
 
+import time
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Request:
         self.search: Search = method(prompt, options, min(len(prompt) + room, positions), stops)
         self.prompt = prompt
         self.context = context
+        self.created = time.perf_counter()
 
         self.slots: list[Slot] = []  # one for each live sequence, while it runs
         self.fed = 0  # how many tokens of each the model has seen

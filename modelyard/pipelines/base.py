@@ -1,11 +1,13 @@
 """The base of every pipeline."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import os
 import pkgutil
 from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from modelyard.config import Options, preprocessor_steps
 from modelyard.errors import ConfigError, InputError, PipelineError
@@ -17,11 +19,14 @@ from modelyard.pipelines.calls import Call, Keywords
 from modelyard.pipelines.checks import Check
 from modelyard.pipelines.items import Failure, Reader, attempt, is_one_input, unwrap
 from modelyard.pipelines.reference import Reference
+from modelyard.pipelines.waits import Wait, waiting
 from modelyard.preprocessors.base import build_preprocessor, steps_of
 from modelyard.registry import MODELS, PIPELINES, known_keys
 from modelyard.registry.tasks import task_named
-from modelyard.runtime.cancellation import in_thread
 from modelyard.runtime.devices import choose_device, parse_device
+
+if TYPE_CHECKING:
+    from modelyard.pipelines.crew import Crew
 
 
 class Origin(NamedTuple):
@@ -154,34 +159,23 @@ class Pipeline:
         """
         call = self._plan(options)
         if not is_one_input(inputs):
-            results = self._results(inputs, call)
+            results = waiting(self._results(inputs, call))
             return list(results) if isinstance(inputs, list) else results
         result = attempt(self._result, attempt(self._output, inputs, call=call), call=call)
         return _handled(result, None, call)
 
     def stream_generate(self, inputs: Any, **options: Any) -> Generator[Any]:
         """Yield one input's result as it grows. The last chunk has every key of the plain result."""
-        call = self._plan(options)
-        if not is_one_input(inputs):
-            raise InputError("stream_generate takes one input. Call the pipeline itself with many.")
-        item = self.preprocess(inputs, **call.preprocess)
-        if self._overrides("stream"):
-            return self._chunks(self._on_device(self.stream, item, call.stream), call)
-        return self._chunks(map(unwrap, self._outputs([item], call)), call)
+        return waiting(self._start_stream(inputs, options))
 
     async def acall(self, inputs: Any, **options: Any) -> Any:
         """A call that leaves the event loop free, and stops when cancelled. Any iterable gives a list."""
-
-        def work() -> Generator[Any]:
-            result = self(inputs, **options)
-            yield list(result) if isinstance(result, Generator) else result
-
-        async with contextlib.aclosing(in_thread(work)) as results:
-            return await anext(results)
+        [result] = [each async for each in self._crew.run(self._call_moves(inputs, options))]
+        return result
 
     def astream_generate(self, inputs: Any, **options: Any) -> AsyncGenerator[Any]:
         """`stream_generate`, for `async for`."""
-        return in_thread(lambda: self.stream_generate(inputs, **options))
+        return self._crew.run(self._stream_moves(inputs, options))
 
     # Keeping and closing
 
@@ -284,27 +278,68 @@ class Pipeline:
             self._default_call = call
         return call
 
-    def _results(self, inputs: Any, call: Call) -> Generator[Any]:
+    @functools.cached_property
+    def _crew(self) -> "Crew":
+        from modelyard.pipelines.crew import Crew  # it imports asyncio, which is slow
+
+        return Crew()
+
+    def _call_moves(self, inputs: Any, options: Mapping[str, Any]) -> Generator[Any]:
+        """A call, as its `Wait`s and then its result. Any iterable gives a list."""
+        if not self.requests_at_once or self._overrides("__call__"):
+            result = self(inputs, **options)
+            yield list(result) if isinstance(result, Generator) else result
+            return
+        lone, results = is_one_input(inputs), []
+        with contextlib.closing(self._results([inputs] if lone else inputs, self._plan(options), lone=lone)) as moves:
+            for move in moves:
+                if isinstance(move, Wait):
+                    yield move
+                else:
+                    results.append(move)
+        yield results[0] if lone else results
+
+    def _stream_moves(self, inputs: Any, options: Mapping[str, Any]) -> Generator[Any]:
+        """`stream_generate`, with `Wait`s among its chunks."""
+        overridden = self._overrides("stream_generate")
+        yield from self.stream_generate(inputs, **options) if overridden else self._start_stream(inputs, options)
+
+    def _start_stream(self, inputs: Any, options: Mapping[str, Any]) -> Generator[Any]:
+        call = self._plan(options)
+        if not is_one_input(inputs):
+            raise InputError("stream_generate takes one input. Call the pipeline itself with many.")
+        item = self.preprocess(inputs, **call.preprocess)
+        if not self._overrides("stream"):
+            return self._chunks((unwrap(output) for output in self._outputs([item], call)), call)
+        defer = {"defer": True} if self.requests_at_once and calls.names(type(self).stream, "defer") else {}
+        return self._chunks(self._on_device(self.stream, item, call.stream | defer), call)
+
+    def _results(self, inputs: Any, call: Call, *, lone: bool = False) -> Generator[Any]:
+        """With `Wait`s among them. With `lone`, the list stands for its one input, whose error has no index."""
         self._check_open()
         raising, reader = call.handling.on_error == "raise", Reader(inputs)
         items: Iterable[Any] = (attempt(self.preprocess, item, **call.preprocess) for item in reader)
-        if self.checks_lists_first and raising and isinstance(inputs, list):
+        if self.checks_lists_first and raising and isinstance(inputs, list) and not lone:
             items = [unwrap(item, index) for index, item in enumerate(items)]
+        places = itertools.repeat(None) if lone else itertools.count()
         with contextlib.closing(self._outputs(items, call)) as outputs:
-            for index, output in enumerate(outputs):
-                yield _handled(attempt(self._result, output, call=call), index, call)
+            for output in outputs:
+                if isinstance(output, Wait):
+                    yield output
+                else:
+                    yield _handled(attempt(self._result, output, call=call), next(places), call)
         reader.check()
 
     def _output(self, inputs: Any, call: Call) -> Any:
         """A lone input needs the loop only if it makes a job. For a small graph, the loop costs more than the run."""
         item = self.preprocess(inputs, **call.preprocess)
         if self.requests_at_once or call.handling.batch_size:
-            [output] = self._outputs([item], call)
+            [output] = waiting(self._outputs([item], call))
             return output
         return self._run_one(item, call.forward)
 
     def _outputs(self, items: Iterable[Any], call: Call) -> Generator[Any]:
-        """Yield what `forward` gives for each item, or its `Failure`, in order."""
+        """Yield what `forward` gives for each item, or its `Failure`, in order. `Wait`s come among them."""
         size, options = call.handling.batch_size or self.batch_size or self.requests_at_once, call.forward
         if self.requests_at_once and calls.names(type(self).forward, "defer"):
             started: Iterable[Any] = (attempt(self.forward, item, **options, defer=True) for item in items)
@@ -318,8 +353,8 @@ class Pipeline:
             )
         else:
             started = (attempt(self._run_one, item, options=options) for item in items)
-        with contextlib.closing(batching.progress(started, lambda: size or 1)) as progress:
-            for output in progress:
+        with contextlib.closing(batching.moves(started, lambda: size or 1)) as moves:
+            for output in moves:
                 self._check_open()
                 if batching.is_done(output):
                     yield attempt(Job.result, output) if isinstance(output, Job) else output
@@ -336,11 +371,14 @@ class Pipeline:
         return model.run_hook(hook, inputs, **options) if isinstance(model, Model) else hook(inputs, **options)
 
     def _chunks(self, stream: Iterable[Any], call: Call) -> Generator[Any]:
-        chunk = None
+        chunk, has_hook = None, self._overrides("postprocess")  # which may be slow
         with contextlib.closing(stream) if isinstance(stream, Generator) else contextlib.nullcontext():
             for outputs in stream:
                 self._check_open()
-                yield (chunk := self.postprocess(outputs, **call.postprocess))
+                if isinstance(outputs, Wait):
+                    yield dataclasses.replace(outputs, brief=False) if has_hook else outputs
+                else:
+                    yield (chunk := self.postprocess(outputs, **call.postprocess))
         self._check_keys(chunk)
 
     def _result(self, outputs: Any, call: Call) -> Any:

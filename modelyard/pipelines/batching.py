@@ -13,6 +13,7 @@ from typing import Any
 from modelyard.generation import Engine, Request
 from modelyard.pipelines.collation import size
 from modelyard.pipelines.items import Failure, attempt
+from modelyard.pipelines.waits import Wait, waiting
 from modelyard.runtime import cancellation
 
 BATCHES_AHEAD = 16  # how many batches' worth of items are read at once, to find those that go well together
@@ -101,10 +102,15 @@ class Job:
 
 
 def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:
+    """`moves`, for a caller that waits in its own thread."""
+    return waiting(moves(outputs, width))
+
+
+def moves(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:
     """After each move, yield the earliest of `forward`'s outputs, until it `is_done`. Then the next takes its place.
 
     A move begins a job's next piece, or takes the next output, while fewer than `width()` requests are under way.
-    Otherwise it waits for one of them.
+    Otherwise it yields a `Wait` for one of them.
     """
     outputs, queue, jobs = iter(outputs), deque[Any](), list[Job]()
     try:
@@ -124,7 +130,7 @@ def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]
                 queue += more
                 jobs += [output for output in more if isinstance(output, Job)]
             elif jobs:
-                jobs[0].engine.wait(lambda: any(request.done for request in requests))  # noqa: B023
+                yield Wait(jobs[0].engine, lambda: any(request.done for request in requests))  # noqa: B023
                 for job in jobs:
                     job.advance()
             else:

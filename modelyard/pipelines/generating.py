@@ -1,6 +1,7 @@
 """What the pipelines that generate text share: requests to the engine, and their results."""
 
 import functools
+from collections import abc
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
@@ -17,6 +18,7 @@ from modelyard.pipelines.constraints import FORMS, ConstrainedOptions, answer_gr
 from modelyard.pipelines.lengths import check_vocabulary
 from modelyard.pipelines.reference import Reference
 from modelyard.pipelines.replies import Reply
+from modelyard.pipelines.waits import Wait, waiting
 from modelyard.preprocessors import TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
 from modelyard.preprocessors.text.detokenizer import Detokenizer, stop_check
@@ -76,18 +78,20 @@ class GeneratingPipeline(Pipeline):
         job = Job(self.model.engine, generate, [inputs])
         return job if defer else job.finish()
 
-    def stream(self, inputs: Prompt, options: GenerationOptions) -> Iterable[Mapping[str, Any]]:
+    def stream(self, inputs: Prompt, options: GenerationOptions, defer: bool = False) -> Iterable[Any]:
+        """The chunks. With `defer`, a `Wait` comes wherever it would wait for the engine."""
         if options.num_beams > 1 or options.num_return_sequences > 1:
             raise ConfigError("A stream has one sequence, and no beams. Pass num_beams=1 and num_return_sequences=1.")
-        return self._stream(inputs, options)
+        moves = self._stream(inputs, options)
+        return moves if defer else waiting(moves)
 
-    def _stream(self, prompt: Prompt, options: GenerationOptions) -> Iterator[Mapping[str, Any]]:
+    def _stream(self, prompt: Prompt, options: GenerationOptions) -> abc.Generator[Mapping[str, Any] | Wait]:
         self.model.engine.submit(request := self._request(prompt, options))
         detokenizer = self._detokenizer(prompt, request)
         text, unsent, seen, told = "", prompt.echo, 0, 0
         try:
             while True:
-                self.model.engine.wait(lambda: request.done or request.tokens_after(seen))  # noqa: B023
+                yield Wait(self.model.engine, lambda: request.done or request.tokens_after(seen), brief=True)  # noqa: B023
                 if request.done:
                     break
                 tokens, scored = request.tokens_after(seen), scored_of(next(iter(request.search.live), ()))

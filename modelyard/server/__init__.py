@@ -2,7 +2,7 @@
 
 from modelyard.errors import require
 
-for _module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn"):
+for _module in ("fastapi", "httptools", "prometheus_client", "python_multipart", "uvicorn"):
     require(_module, extra="server", purpose="Serving")
 
 from modelyard.server.app import create_app  # noqa: E402

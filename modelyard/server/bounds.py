@@ -29,10 +29,13 @@ class Limits(Record):
     new_tokens: PositiveInt = 4096
     audio_seconds: PositiveFloat = 1800
     queue: PositiveInt = 128
-    """Requests that are running or waiting."""
+    """Requests that are running or waiting. One that generates has a place for each of its sequences."""
+
+    call_threads: PositiveInt = 16
+    """For each model: the calls whose hooks run at once. A call that waits for the engine needs none."""
 
     client_seconds: PositiveFloat = 60
-    """How long a client may take to send its body, and to make room for the next piece of the answer."""
+    """How long a client may take to send its headers, or its body, or to make room for more of the answer."""
 
 
 def check_texts(texts: list[str], limits: Limits, param: str) -> None:
@@ -55,6 +58,13 @@ def check_ids(prompts: list[list[int]], limits: Limits, param: str) -> None:
     """Before they are decoded. Each stands for about a character at least."""
     if (count := max(map(len, prompts))) > limits.characters:
         raise over_limit(f"'{param}' has a list of {count:,} ids", limits.characters, "characters", param)
+
+
+def check_repeats(texts: list[str], times: int, limits: Limits, param: str) -> None:
+    """An option's text, such as a prompt, may be read again with each input. It counts as if it were sent so often."""
+    if (longest := max(map(len, texts), default=0)) * times > limits.json_bytes:
+        what = f"'{param}' has {longest:,} characters for each of {times:,} texts, which makes {longest * times:,}"
+        raise over_limit(what, limits.json_bytes, "json_bytes", param)
 
 
 def check_sequences(count: int, limits: Limits, param: str) -> None:

@@ -18,6 +18,7 @@ from modelyard.server.generation import Generation
 from modelyard.server.growth import new_text
 from modelyard.server.logprobs import CompletionLogprobs, CompletionScores
 from modelyard.server.served import Served, TheService
+from modelyard.server.visits import VISIT
 
 router = new_router("OpenAI")
 
@@ -61,6 +62,7 @@ async def create_completion(request: CompletionRequest, service: TheService) -> 
     served, limits = service.find(request.model, "completions"), service.limits
     prompts: list[Any] = [request.prompt] if isinstance(request.prompt[0], int) else request.prompt
     bounds.check_sequences(len(prompts) * request.choices, limits, "n" if request.n else "prompt")
+    VISIT.get().reserve(len(prompts) * request.choices)
     if not isinstance(prompts[0], str):
         bounds.check_ids(prompts, limits, "prompt")
         with naming("prompt"):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,11 +12,11 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from modelyard.errors import ConfigError, InputError
+from modelyard.errors import ConfigError, InputError, ModelyardError, PipelineError
 
 MAX_MESSAGE = 1000  # characters: a message may quote what the client sent
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ASIDE = re.compile(r"<\w+>|\[key]")  # what pydantic adds to a path: the tag of a union's member, or a mark for a key
 _log = logging.getLogger("modelyard.server")
 
@@ -44,7 +45,7 @@ class ApiError(HTTPException):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(status, message, headers)
-        kind = _TYPES.get(status, "invalid_request_error")
+        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         quotable = message[:MAX_MESSAGE].encode(errors="replace").decode()
         self.body = ErrorBody(error=Problem(message=quotable, type=kind, param=param, code=code))
 
@@ -67,7 +68,10 @@ def explain(error: Exception) -> ApiError:
         return _invalid(error.errors()[0])
     if isinstance(error, ConfigError | InputError):
         return ApiError(str(error))
-    _log.error("A request failed.", exc_info=error)
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.error("A request failed.", exc_info=error)
+    else:
+        _log.error("A request failed.\n%s", _discreet_trace(error))
     return ApiError("The server failed while it ran this request. Its log has the cause.", status=500)
 
 
@@ -78,6 +82,24 @@ def naming(inputs: str, options: str | None = None) -> Iterator[None]:
         yield
     except (ConfigError, InputError) as error:
         raise ApiError(str(error), inputs if isinstance(error, InputError) else options) from error
+
+
+def _discreet_trace(error: BaseException) -> str:
+    """A traceback with its causes, without the messages that may quote what a client sent."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    return "\nIt came from:\n".join(
+        f"{''.join(traceback.format_tb(each.__traceback__))}{type(each).__name__}: {_discreet_message(each)}"
+        for each in chain
+    )
+
+
+def _discreet_message(error: BaseException) -> str:
+    quotes = isinstance(error, ConfigError | InputError) or (isinstance(error, PipelineError) and error.__cause__)
+    if isinstance(error, ModelyardError | MemoryError) and not quotes:
+        return str(error)
+    return "(its message is logged only at the level debug)"
 
 
 def _invalid(problem: Mapping[str, Any]) -> ApiError:

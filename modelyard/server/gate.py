@@ -1,82 +1,27 @@
-"""What every request passes through: it is let in, read within limits, stopped if its client leaves, and counted."""
+"""What every request passes through: it is let in, read within limits, stopped if its client leaves, and recorded."""
 
 import asyncio
-import hmac
-import ipaddress
-import os
+import logging
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from modelyard.errors import ConfigError
+from modelyard.server.access import Access
 from modelyard.server.bounds import Limits
-from modelyard.server.errors import ApiError, explain, over_limit
+from modelyard.server.errors import explain, over_limit
 from modelyard.server.served import Service
+from modelyard.server.visits import VISIT, Visit
 
-KEY_VARIABLE = "MODELYARD_API_KEY"
-OPEN_PATHS = frozenset({"/health", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({"/live", "/ready", "/health", "/docs", "/openapi.json"})
+QUIET_ROUTES = frozenset({"/live", "/ready", "/health", "/metrics"})  # programs ask for them every few seconds
+PIECE_BYTES = 2**18  # of an answer. The rest stays with its request, which keeps its place until the client has read
 
-CLIENT_LEFT = 499  # nginx's status for it; it is counted, and never sent
+CLIENT_LEFT = 499  # nginx's status for it; it is recorded, and never sent
 
-
-@dataclass(frozen=True)
-class Access:
-    """Who may use the server."""
-
-    key: str | None = field(repr=False)
-    allow_no_key: bool
-
-    @classmethod
-    def from_environment(cls, *, allow_no_key: bool) -> "Access":
-        key = os.environ.get(KEY_VARIABLE)
-        if key is not None and not key.strip():
-            raise ConfigError(f"{KEY_VARIABLE} is set, but empty. Give it a value, or unset it.")
-        return cls(key and key.strip(), allow_no_key)
-
-    @property
-    def local_only(self) -> bool:
-        return self.key is None and not self.allow_no_key
-
-    def check_address(self, address: str) -> None:
-        if self.local_only and not _is_loopback(address):
-            raise ConfigError(
-                f"Other machines can reach {address}, and there is no API key. "
-                f"Set {KEY_VARIABLE}, or pass --allow-no-key to let anyone in."
-            )
-
-    def check_request(self, headers: Headers) -> None:
-        if self.key is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(self.key))
-            if scheme.lower() != "bearer" or not right:
-                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-                raise ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        # Any web page can make a browser call a port on loopback, but not hide the name that it did so under.
-        elif self.local_only and not all(map(_is_local, (f"//{headers.get('host')}", *headers.getlist("origin")))):
-            raise ApiError(
-                "Without an API key, this server answers only as localhost, and not to other sites' pages. "
-                f"Start it with {KEY_VARIABLE} set, or with --allow-no-key.",
-                status=403,
-            )
-
-
-def _is_local(url: str) -> bool:
-    try:
-        return _is_loopback(urlsplit(url).hostname or "")
-    except ValueError:
-        return False
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+_log = logging.getLogger("modelyard.server.access")
 
 
 class Gate:
@@ -84,31 +29,32 @@ class Gate:
         self._app = app
         self._service = service
         self._access = access
-        self._admitted: set[_Client] = set()
-        service.metrics.queue.set_function(self._depth)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        client, start = _Client(Headers(scope=scope), receive, send, self._service.limits), time.perf_counter()
+        headers, start = Headers(scope=scope), time.perf_counter()
+        visit = Visit(self._service.queue, headers.get("x-request-id", ""))
+        client, outer = _Client(visit, headers, receive, send, self._service.limits), VISIT.set(visit)
+        try:
+            await self._answer_or_refuse(scope, client)
+        except ClientDisconnect:
+            pass
+        finally:
+            visit.end()
+            self._record(scope, client, time.perf_counter() - start)
+            VISIT.reset(outer)
+
+    async def _answer_or_refuse(self, scope: Scope, client: "_Client") -> None:
         try:
             await self._answer(scope, client)
         except ClientDisconnect:
-            pass
+            raise
         except Exception as error:
             response = explain(error).response()
             if client.status is None:
-                await response(scope, receive, client.send)
-        finally:
-            route, metrics = getattr(scope.get("route"), "path_format", "other"), self._service.metrics
-            metrics.requests.labels(route, client.status if client.answered else CLIENT_LEFT).inc()
-            metrics.seconds.labels(route).observe(time.perf_counter() - start)
-
-    def _depth(self) -> int:
-        """A request may run several calls, and a call whose client has left may take a while to notice."""
-        waiting = sum(not client.answered for client in list(self._admitted))  # one that has its answer may ask again
-        return max(waiting, sum(len(served.calls) for served in self._service.served.values()))
+                await response(scope, client.receive, client.send)
 
     async def _answer(self, scope: Scope, client: "_Client") -> None:
         if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
@@ -116,28 +62,41 @@ class Gate:
         if scope["method"] != "POST":
             await self._app(scope, client.receive, client.send)
             return
-        if self._depth() >= (limit := self._service.limits.queue):
-            message = f"The server's queue of {limit:,} requests is full (--limit queue). Try again shortly."
-            raise ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
-        self._admitted.add(client)
-        try:
-            await client.read_body()
-            await client.while_present(self._app(scope, client.receive, client.send))
-        finally:
-            self._admitted.remove(client)
+        client.visit.reserve(1)
+        await client.read_body()
+        await client.while_present(self._app(scope, client.receive, client.send))
+
+    def _record(self, scope: Scope, client: "_Client", seconds: float) -> None:
+        """The route stands in for the path, which is the client's text."""
+        route, metrics = getattr(scope.get("route"), "path_format", "other"), self._service.metrics
+        status = client.status if client.answered else CLIENT_LEFT
+        metrics.requests.labels(route, status).inc()
+        metrics.seconds.labels(route).observe(seconds)
+        fields = {
+            "method": scope["method"],
+            "route": route,
+            "status": status,
+            "ms": round(1000 * seconds, 1),
+            "client": (scope.get("client") or [None])[0],
+            "model": client.visit.model,
+            **{f"{kind}_tokens": count for kind, count in client.visit.tokens.items()},
+        }
+        level = logging.DEBUG if route in QUIET_ROUTES and status == 200 else logging.INFO
+        _log.log(level, "%s %s %s", scope["method"], route, status, extra={"fields": fields})
 
 
-@dataclass(eq=False)
 class _Client:
     """The other end of one request."""
 
-    headers: Headers
-    _receive: Receive
-    _send: Send
-    _limits: Limits
-    status: int | None = None
-    answered: bool = False
-    _body: list[bytes] = field(default_factory=list)
+    def __init__(self, visit: Visit, headers: Headers, receive: Receive, send: Send, limits: Limits) -> None:
+        self.visit = visit
+        self.headers = headers
+        self.status: int | None = None
+        self.answered = False
+        self._receive = receive
+        self._send = send
+        self._limits = limits
+        self._body: list[bytes] = []
 
     async def read_body(self) -> None:
         is_upload = self.headers.get("content-type", "").lower().startswith("multipart/form-data")
@@ -163,8 +122,21 @@ class _Client:
         return {"type": "http.request", "body": body, "more_body": False}
 
     async def send(self, message: Message) -> None:
-        self.status = message.get("status", self.status)
-        self.answered = message["type"] == "http.response.body" and not message.get("more_body")
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            headers = [*message.get("headers", ()), (b"x-request-id", self.visit.id.encode())]
+            await self._send_in_time({**message, "headers": headers})
+            return
+        body = message.get("body", b"")
+        *pieces, last = [body[start : start + PIECE_BYTES] for start in range(0, len(body) or 1, PIECE_BYTES)]
+        for piece in pieces:
+            await self._send_in_time({**message, "body": piece, "more_body": True})
+        if not message.get("more_body"):
+            self.answered = True
+            self.visit.end()  # before the client can have its answer, and ask again
+        await self._send_in_time({**message, "body": last})
+
+    async def _send_in_time(self, message: Message) -> None:
         try:
             async with asyncio.timeout(self._limits.client_seconds):
                 await self._send(message)

@@ -1,16 +1,28 @@
-"""Opens the port, and runs an app on it until a signal comes."""
+"""Opens the port, and answers on it from before the models are loaded until the last request has ended."""
 
-import signal
+import asyncio
+import functools
+import logging
 import socket
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, Self
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modelyard.errors import ConfigError
-from modelyard.server.gate import Access
+from modelyard.server.access import Access
+from modelyard.server.connections import Connection
+from modelyard.server.errors import ApiError
 
 # Longer than clients keep an idle connection, or one of them would now and then send on a connection as it closes.
 KEEP_ALIVE_SECONDS = 75
+_REPEAT_SECONDS = 10
+
+_log = logging.getLogger("modelyard.server")
 
 
 def listen(host: str, port: int, *, allow_no_key: bool) -> socket.socket:
@@ -31,9 +43,73 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
-        super().__init__(uvicorn.Config(app, log_config=None, ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS))
+    """Runs in a thread, within a `with` block. Until it is given its app, all requests but the probes wait."""
 
-    def exit_on_sigterm(self) -> None:
-        """uvicorn finishes what is running, and then raises the signal again, which would skip our own closing."""
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "should_exit", True))
+    def __init__(self, listener: socket.socket, client_seconds: float) -> None:
+        connection: Any = functools.partial(Connection, client_seconds=client_seconds)
+        config = uvicorn.Config(
+            self._answer,
+            interface="asgi3",
+            http=connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._seconds = client_seconds
+        self._app: Future[ASGIApp] = Future()
+        self._thread = threading.Thread(target=self.run, args=[[listener]], name="http")
+        self._quiet_until = 0.0
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._app.done():
+            self.open(ApiError("The server could not load its models.", status=503).response())
+        self.should_exit = True
+        self.join()
+
+    def open(self, app: ASGIApp) -> None:
+        self._app.set_result(app)
+
+    def join(self) -> None:
+        """Wait until `should_exit` has been set, and the last request has ended."""
+        while self._thread.is_alive():
+            self._thread.join(0.1)  # a wait with no end would keep signals' handlers from running
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._report)
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("Stopping. The requests under way have %g seconds.", self._seconds)
+        asyncio.get_running_loop().call_later(self._seconds, self._cut_connections)
+        await super().shutdown(sockets)
+
+    def _cut_connections(self) -> None:
+        _log.warning("Cutting the %d connections that are left.", len(self.server_state.connections))
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app.result() if self._app.done() else await self._while_loading(scope["path"])
+        await app(scope, receive, send)
+
+    async def _while_loading(self, path: str) -> ASGIApp:
+        if path == "/live":
+            return JSONResponse({"status": "ok"})
+        if path == "/ready":
+            return ApiError("The models are loading.", status=503, code="not_ready").response()
+        return await asyncio.wrap_future(self._app)
+
+    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """With no file descriptors left, asyncio reports each of thousands of tries a second to take a connection."""
+        if "socket" not in context:
+            loop.default_exception_handler(context)
+        elif time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _REPEAT_SECONDS
+            _log.error("New connections must wait: %s", context.get("exception"))

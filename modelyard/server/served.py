@@ -1,8 +1,8 @@
-"""The pipelines that a server has, by name. Every call to one goes through here, and runs in a thread."""
+"""The pipelines that a server has, by name. Every call to one goes through here, off the event loop."""
 
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
@@ -12,16 +12,18 @@ from modelyard.errors import ConfigError, suggest
 from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from modelyard.models import Generator as GeneratingModel
 from modelyard.pipelines import Pipeline
+from modelyard.pipelines.crew import Crew
 from modelyard.pipelines.generating import GeneratingPipeline
+from modelyard.pipelines.waits import Wait
 from modelyard.preprocessors import Tokenizer
 from modelyard.registry.tasks import DECLARED, task_named
-from modelyard.runtime.cancellation import in_thread
 from modelyard.server.batcher import Batcher
 from modelyard.server.bodies import strings
 from modelyard.server.bounds import Limits
 from modelyard.server.confinement import Confinement
 from modelyard.server.errors import ApiError
-from modelyard.server.metrics import Metrics
+from modelyard.server.metrics import EngineWatcher, Metrics
+from modelyard.server.visits import VISIT, Queue
 
 _METHOD_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "min_p")
 
@@ -29,18 +31,16 @@ _Value = TypeVar("_Value")
 
 
 class Served:
-    def __init__(self, pipe: Pipeline, metrics: Metrics) -> None:
-        config = pipe.config
-        self.pipe, self.task = pipe, task_named(pipe.task)
-        self.name = str(config.get("name") or config.get("model", {}).get("source") or pipe.task or type(pipe).__name__)
+    def __init__(self, name: str, pipe: Pipeline, limits: Limits, metrics: Metrics) -> None:
+        self.name, self.pipe, self.task = name, pipe, task_named(pipe.task)
         self.created = int(time.time())
-        self.defaults: Mapping[str, Any] = config["pipeline"]
-        self.calls: set[object] = set()  # one for each thread that is at work
+        self.defaults: Mapping[str, Any] = pipe.config["pipeline"]
         self.confinement = Confinement(pipe)
         self.batcher: Batcher | None = None
         self._metrics = metrics
+        self._crew = Crew(limits.call_threads)
         if isinstance(model := pipe.model, GeneratingModel):
-            metrics.slots.labels(self.name).set_function(lambda: model.engine.active)
+            self._watcher = EngineWatcher(model.engine, name, metrics)
 
     def takes(self, option: str) -> bool:
         return option in field_names(self.pipe.Options) or self.pipe._overrides("_sanitize_parameters")
@@ -76,43 +76,45 @@ class Served:
 
         def work() -> Generator[Any]:
             self._screen(inputs, options)
-            result = self.pipe(inputs, **options)
-            for each in result if isinstance(result, list) else [result]:
-                self._count(each)
-            yield result
+            with closing(self.pipe._call_moves(inputs, options)) as moves:
+                for move in moves:
+                    for each in move if isinstance(move, list) else [move]:
+                        self._count(each)
+                    yield move
 
-        return self._in_thread(work)
+        return self._run(work())
 
     def stream(self, inputs: Any, options: Mapping[str, Any]) -> AsyncGenerator[Any]:
-        def work() -> Generator[Any]:
+        def work(start: float) -> Generator[Any]:
             self._screen(inputs, options)
-            start, chunk = time.perf_counter(), None
-            with closing(self.pipe.stream_generate(inputs, **options)) as chunks:
-                for number, chunk in enumerate(chunks):
-                    if not number:
-                        self._metrics.first_chunk.labels(self.name).observe(time.perf_counter() - start)
-                    yield chunk
+            chunk, first = None, True
+            with closing(self.pipe._stream_moves(inputs, options)) as moves:
+                for move in moves:
+                    if not isinstance(move, Wait):
+                        if first:
+                            self._metrics.first_chunk.labels(self.name).observe(time.perf_counter() - start)
+                        chunk, first = move, False
+                    yield move
             self._count(chunk)
 
-        return self._in_thread(work)
+        return self._run(work(time.perf_counter()))
 
     async def run(self, function: Callable[[], _Value]) -> _Value:
         """For work on the pipeline that is more than one call."""
-        return await only(self._in_thread(lambda: (each() for each in [function])))
+        return await only(self._run(each() for each in [function]))
 
     def count_tokens(self, kind: str, count: int) -> None:
         self._metrics.tokens.labels(self.name, kind).inc(count)
+        VISIT.get().count(kind, count)
 
-    def _in_thread(self, work: Callable[[], Generator[_Value]]) -> AsyncGenerator[_Value]:
-        def confined() -> Generator[_Value]:
-            self.calls.add(call := object())
-            try:
-                with self.confinement.running():
-                    yield from work()
-            finally:
-                self.calls.remove(call)
+    def _run(self, work: Generator[_Value]) -> AsyncGenerator[_Value]:
+        def confined(start: float) -> Generator[_Value]:
+            self._metrics.waits.labels(self.name, "thread").observe(time.perf_counter() - start)
+            visit = VISIT.get(None)  # a shared batch has none
+            with visit.working() if visit else nullcontext(), self.confinement.running():
+                yield from work
 
-        return in_thread(confined)
+        return self._crew.run(confined(time.perf_counter()))
 
     def _screen(self, inputs: Any, options: Mapping[str, Any]) -> None:
         if self.confinement.applies:
@@ -134,14 +136,17 @@ async def only(stream: AsyncGenerator[_Value]) -> _Value:
 class Service:
     """What the routes share."""
 
-    def __init__(self, pipelines: Iterable[Pipeline], limits: Limits) -> None:
+    def __init__(self, pipelines: Iterable[Pipeline] | Mapping[str, Pipeline], limits: Limits) -> None:
         self.limits = limits
         self.metrics = Metrics()
+        self.queue = Queue(limits.queue)
+        self.metrics.queue.set_function(lambda: self.queue.taken)
         self.served: dict[str, Served] = {}
-        for pipe in pipelines:
-            served = Served(pipe, self.metrics)
-            if self.served.setdefault(served.name, served) is not served:
-                raise ConfigError(f"Two pipelines are called {served.name!r}. Give one a `name` in its config.")
+        named = pipelines.items() if isinstance(pipelines, Mapping) else ((_name_of(pipe), pipe) for pipe in pipelines)
+        for name, pipe in named:
+            if name in self.served:
+                raise ConfigError(f"Two pipelines are called {name!r}. Give one a `name` in its config, or use --name.")
+            self.served[name] = Served(name, pipe, limits, self.metrics)
         if not self.served:
             raise ConfigError("There is no pipeline to serve.")
 
@@ -154,7 +159,13 @@ class Service:
         if route and route not in served.task.routes:
             tasks = sorted({str(task.name) for task in DECLARED.values() if route in task.routes})
             raise ApiError(f"{name!r} is for {served.pipe.task}, and this route needs {' or '.join(tasks)}.", "model")
+        VISIT.get().model = name
         return served
+
+
+def _name_of(pipe: Pipeline) -> str:
+    config = pipe.config
+    return str(config.get("name") or config.get("model", {}).get("source") or pipe.task or type(pipe).__name__)
 
 
 async def _service_of(request: Request) -> Service:

@@ -12,6 +12,7 @@ from modelyard.server.choices import Choices, Result
 from modelyard.server.errors import ApiError
 from modelyard.server.generation import LABEL, Sampling, with_effect
 from modelyard.server.served import Served, Service
+from modelyard.server.visits import VISIT
 
 ECHOED = "Clients send it back with an earlier answer. It changes nothing."
 ALWAYS_STRICT = "The schema is enforced, whatever this says."
@@ -82,6 +83,7 @@ def ask(service: Service, request: Conversing, turn: Turn, more: Mapping[str, An
     served, limits, names = service.find(request.model, "chat"), service.limits, turn.names
     options = {**_tool_options(served, request, turn), **_form_options(served, turn)}
     _check_size(request, turn, options, limits)
+    VISIT.get().reserve(request.choices)
     options |= {
         **served.default_length(limits, to_the_end=True),
         **request.options(served, limits, names.length),

@@ -58,18 +58,12 @@ class Running:
 
 @contextlib.contextmanager
 def serving(*pipes, allow_no_key=False, **limits):
-    server = Server(create_app(pipes, limits=Limits(**limits), allow_no_key=allow_no_key))
-    with listen("127.0.0.1", 0, allow_no_key=False) as listener:
+    app = create_app(pipes, limits=(chosen := Limits(**limits)), allow_no_key=allow_no_key)
+    with listen("127.0.0.1", 0, allow_no_key=False) as listener, Server(listener, chosen.client_seconds) as server:
+        server.open(app)
         running = Running(url_of(listener))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            with running.http, running.openai:
-                yield running
-        finally:
-            server.should_exit = True
-            thread.join(PATIENCE)
-            assert not thread.is_alive()
+        with running.http, running.openai:
+            yield running
 
 
 def refusal(response, status=400):

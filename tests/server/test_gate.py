@@ -10,7 +10,7 @@ import pytest
 from modelyard import Pipeline
 from modelyard.errors import ConfigError
 from modelyard.server import Limits, create_app
-from modelyard.server.gate import Access
+from modelyard.server.access import Access
 from tests.server.harness import Hold, eventually, refusal, serving
 
 JSON = {"Content-Type": "application/json"}

@@ -11,6 +11,7 @@ from modelyard.errors import InputError
 from modelyard.files import read_settings
 from modelyard.preprocessors.text.encoding import Cut, Encoding, Template
 from modelyard.preprocessors.text.tokenizer_files import default_settings, load_backend
+from modelyard.runtime import cancellation
 
 MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest contexts hold
 
@@ -53,6 +54,7 @@ class Tokenizer:
 
     def split(self, text: str) -> Encoding:
         """A text's own tokens, with no special ones around them. Pass it on to use a text in many pairs."""
+        cancellation.check()
         check_text(text, MAX_CHARACTERS)
         return Encoding.of(self._backend.encode_batch([text], add_special_tokens=False)[0])
 
@@ -137,6 +139,7 @@ class Tokenizer:
         return "".join(each if each in self.special_ids else "".join(map(str.lower, each)) for each in pieces)
 
     def _encode(self, backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+        cancellation.check()  # one input may hold thousands of texts
         check_text(text, MAX_CHARACTERS)
         return ids_of(backend, text, add_special_tokens=add_special_tokens)
 

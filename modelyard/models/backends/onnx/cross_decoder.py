@@ -34,6 +34,10 @@ class CrossDecoder(GraphDecoder):
         self._held: dict[int, Sized] = {}  # whose keys and values each row has, in use or not
         self._source_count = 0
 
+    @property
+    def used(self) -> int:
+        return super().used + (self._bytes(self._cross.shape) if self._cross else 0)
+
     def needed(self, claims: Sequence[Claim]) -> int:
         return super().needed(claims) + self._bytes(self._tight({id(claim.context): claim.context for claim in claims}))
 

@@ -46,6 +46,10 @@ class GraphDecoder:
         self._binding: Binding | None = None
         self._bound_rows = 0
 
+    @property
+    def used(self) -> int:
+        return self._bytes(self._cache.shape) if self._cache else 0
+
     def needed(self, claims: Sequence[Claim]) -> int:
         """Every row is as long as the longest, and needs room for the longest chunk of a step after its own tokens."""
         chunk = min(STEP_TOKENS, max(claim.pending for claim in claims)) - 1 if len(claims) > 1 else 0

@@ -66,6 +66,10 @@ class PagedDecoder:
         self._open = 0
         self._binding = self._session.bind()
 
+    @property
+    def used(self) -> int:
+        return self.pool.used * self.pool.block_bytes
+
     def needed(self, claims: Sequence[Claim]) -> int:
         """Beams count as sharing their prompt alone, since that is all that they share after being set back."""
         held: set[int] = set()
