@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,13 +50,40 @@ class Server:
                 sys.exit(f"{path} answered {response.status}: {response.read().decode()}")
             return [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
 
+    def stalled(self, data: bytes) -> socket.socket:
+        """Sends that much, and then nothing. Its buffers are small, so that an unread answer soon blocks the server."""
+        connection = socket.socket()
+        connection.settimeout(PATIENCE)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        connection.connect((HOST, self.port))
+        connection.sendall(data)
+        return connection
+
+    def metrics(self) -> Callable[[str], int]:
+        """modelyard's, as of now. The function adds up those that match a pattern."""
+        text = self.ask("/metrics")[1].decode()
+        return lambda pattern: round(sum(map(float, re.findall(rf"^modelyard_{pattern}.* (\S+)$", text, re.MULTILINE))))
+
     def printed(self) -> str:
         file = self.output.fileno()  # its position is shared with the server, which is still writing
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     def megabytes(self) -> float:
-        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) * 1024 / 1e6
+        return self._status("VmRSS") * 1024 / 1e6
+
+    def threads(self) -> int:
+        return self._status("Threads")
+
+    def _status(self, key: str) -> int:
+        return int(re.search(rf"{key}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
+
+
+def encoded(path: str, body: Mapping[str, Any] | None = None) -> bytes:
+    """A request, for a bare socket."""
+    content = b"" if body is None else json.dumps(body).encode()
+    head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
 
 
 @contextmanager
@@ -79,6 +106,21 @@ def started(command: Sequence[object]) -> Iterator[Server]:
             yield server
         finally:
             process.kill()
+
+
+@contextmanager
+def modelyard_server(
+    bench: Bench, models: Mapping[str, str], settings: Mapping[str, Any] = {}, **limits: float
+) -> Iterator[Server]:
+    """`models` are by task. `settings` are keywords of `build_pipeline`."""
+    with tempfile.TemporaryDirectory() as folder:
+        configs = [Path(folder, f"{task}.json") for task in models]
+        for path, (task, model) in zip(configs, models.items(), strict=True):
+            path.write_text(json.dumps({"task": task, "device": "cpu", "model": model}))
+        flags = [f"--set={key}={value}" for key, value in {"threads": bench.threads, **settings}.items()]
+        flags += [f"--limit={name}={value}" for name, value in limits.items()]
+        with started([sys.executable, "-P", "-m", "modelyard", "serve", *configs, *flags]) as server:
+            yield server
 
 
 @contextmanager

@@ -2,13 +2,16 @@
 
 import logging
 import signal
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from modelyard.cli.arguments import ModelName, Settings, open_pipeline
+from modelyard.cli.console import Status
+from modelyard.errors import ModelyardError
 
 _log = logging.getLogger("modelyard.server")
 
@@ -56,7 +59,7 @@ def serve(
     from modelyard.server.listening import Server, listen, url_of
 
     chosen = check(Limits, dict(limit.partition("=")[::2] for limit in limits or []), origin="--limit")
-    with ExitStack() as closing, listen(host, port, allow_no_key=allow_no_key) as listener:
+    with listen(host, port, allow_no_key=allow_no_key) as listener, _logging_errors(), ExitStack() as closing:
         url = url_of(listener)
         logs.configure(log_level, as_json=log_format == LogFormat.json)
         process.prepare()
@@ -73,4 +76,13 @@ def serve(
             _log.info("Serving at %s/v1, with its reference at %s/docs", url, url)
             server.join()
     if signals != [signal.SIGTERM]:  # Ctrl-C, or else the server's thread has failed and said why
-        raise typer.Exit(128 + signals[0] if signals else 1)
+        raise typer.Exit(128 + signals[0] if signals else Status.ERROR)
+
+
+@contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except ModelyardError as error:
+        _log.error("%s", error)
+        raise typer.Exit(Status.ERROR) from error

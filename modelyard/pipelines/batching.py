@@ -65,7 +65,7 @@ class Job:
 
     def finish(self, width: int = 1) -> Any:
         """Run it by itself, with up to `width` pieces under way."""
-        deque(progress([self], lambda: width), maxlen=0)
+        deque(waiting(moves([self], lambda: width)), maxlen=0)
         return self.result()
 
     def advance(self, *, start: bool = False) -> None:
@@ -99,11 +99,6 @@ class Job:
             part.request, part.value = None, end.value
         else:
             self.engine.submit(request)
-
-
-def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:
-    """`moves`, for a caller that waits in its own thread."""
-    return waiting(moves(outputs, width))
 
 
 def moves(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:

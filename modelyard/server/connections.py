@@ -6,6 +6,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEADER_BYTES = 2**16
+PIPELINED = 256  # requests that a client may send ahead of their answers
 
 
 class _Deadline:
@@ -29,7 +30,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, *, client_seconds: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._seconds = client_seconds
-        self._header_bytes: int | None = None  # while headers are coming
+        self._header_bytes = 0  # of those that are not yet complete, before a body or after it
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -43,23 +44,28 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        before = self._header_bytes
+        self._header_bytes += len(data)
         super().data_received(data)
         if self.cycle is None or self.cycle.response_complete:  # headers, or the rest of a body that was refused
             self._asking.start()
-        if before is not None and self._header_bytes is not None:
-            self._header_bytes += len(data)
-            if self._header_bytes > HEADER_BYTES:
-                self.send_400_response(f"The headers have more than {HEADER_BYTES:,} bytes.")
-
-    def on_message_begin(self) -> None:
-        self._header_bytes = 0
-        super().on_message_begin()
+        if self._header_bytes > HEADER_BYTES:
+            self.send_400_response(f"The headers have more than {HEADER_BYTES:,} bytes.")
+        elif len(self.pipeline) > PIPELINED:
+            self.transport.abort()
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
+        self._header_bytes = 0
         self._asking.stop()
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete and self.cycle.more_body:  # it was refused before all of its body had come
+            self._asking.start()
 
     def pause_writing(self) -> None:
         self._reading.start()

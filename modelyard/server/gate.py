@@ -113,7 +113,9 @@ class _Client:
                     size, more = size + len(self._body[-1]), message.get("more_body", False)
         except TimeoutError:
             seconds = self._limits.client_seconds
-            raise over_limit("The body took too many seconds to come", seconds, "client_seconds", status=408) from None
+            late = over_limit("The body took too many seconds to come", seconds, "client_seconds", status=408)
+            late.headers = {"Connection": "close"}
+            raise late from None
         if max(declared, size) > limit:
             raise over_limit(f"The body has at least {max(declared, size):,} bytes", limit, name, status=413)
 

@@ -5,7 +5,6 @@ import functools
 import logging
 import socket
 import threading
-import time
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -20,7 +19,6 @@ from modelyard.server.errors import ApiError
 
 # Longer than clients keep an idle connection, or one of them would now and then send on a connection as it closes.
 KEEP_ALIVE_SECONDS = 75
-_REPEAT_SECONDS = 10
 
 _log = logging.getLogger("modelyard.server")
 
@@ -61,7 +59,6 @@ class Server(uvicorn.Server):
         self._seconds = client_seconds
         self._app: Future[ASGIApp] = Future()
         self._thread = threading.Thread(target=self.run, args=[[listener]], name="http")
-        self._quiet_until = 0.0
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -80,10 +77,6 @@ class Server(uvicorn.Server):
         """Wait until `should_exit` has been set, and the last request has ended."""
         while self._thread.is_alive():
             self._thread.join(0.1)  # a wait with no end would keep signals' handlers from running
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._report)
-        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("Stopping. The requests under way have %g seconds.", self._seconds)
@@ -105,11 +98,3 @@ class Server(uvicorn.Server):
         if path == "/ready":
             return ApiError("The models are loading.", status=503, code="not_ready").response()
         return await asyncio.wrap_future(self._app)
-
-    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """With no file descriptors left, asyncio reports each of thousands of tries a second to take a connection."""
-        if "socket" not in context:
-            loop.default_exception_handler(context)
-        elif time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + _REPEAT_SECONDS
-            _log.error("New connections must wait: %s", context.get("exception"))

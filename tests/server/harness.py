@@ -49,11 +49,28 @@ class Running:
 
     def connect(self, route, body, length=None):
         """A request on a bare socket, for a client that is to leave or to stall."""
-        address, content = httpx.URL(self.url), json.dumps(body).encode()
+        content = json.dumps(body).encode()
         head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        return self.send(f"{head}Content-Length: {length or len(content)}\r\n\r\n".encode() + content)
+
+    def send(self, data):
+        address = httpx.URL(self.url)
         connection = socket.create_connection((address.host, address.port), PATIENCE)
-        connection.sendall(f"{head}Content-Length: {length or len(content)}\r\n\r\n".encode() + content)
+        connection.sendall(data)
         return connection
+
+
+def rest(connection):
+    """All that comes until the server ends the connection."""
+    pieces = []
+    with contextlib.suppress(ConnectionError):
+        while piece := connection.recv(2**20):
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+def call_threads():
+    return sum(thread.name.startswith("modelyard") for thread in threading.enumerate())
 
 
 @contextlib.contextmanager

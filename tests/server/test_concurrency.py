@@ -81,7 +81,7 @@ def test_a_failure_in_a_stream_reaches_its_reader_alone(server, writer, pool, mo
 
     def advance(search, logits, original=Sampling.advance):
         if search.options.seed == 13 and len(search.live[0]) > search.prompt_length + 20:
-            raise RuntimeError("a secret path")
+            raise RuntimeError(f"a secret path, {search.options.seed}")
         return original(search, logits)
 
     def read(seed):
@@ -98,7 +98,8 @@ def test_a_failure_in_a_stream_reaches_its_reader_alone(server, writer, pool, mo
             failing.result()
         assert sound.result() == writer(HELLO, max_new_tokens=40)["text"]
     assert "secret" not in json.dumps(refusal(server.post("chat/completions", **asked, seed=13), 500))
-    assert "a secret path" in caplog.text
+    assert "RuntimeError" in caplog.text
+    assert "a secret path, 13" not in caplog.text
 
 
 def test_embedding_requests_share_a_batch_and_fail_alone(embedder, pool):

@@ -25,8 +25,8 @@ def test_a_key_guards_all_but_health_and_the_reference(writer, monkeypatch):
             running.openai.completions.create(**FOX)
         for header in (b"", b"sesame", b"Basic sesame", b"Bearer sesam", "Bearer é".encode()):
             assert refusal(running.http.get("/v1/models", headers={"Authorization": header}), 401)["code"]
-        paths = ["/health", "/docs", "/openapi.json", "/metrics", "/nowhere"]
-        assert [running.http.get(path).status_code for path in paths] == [200, 200, 200, 401, 401]
+        paths = ["/live", "/ready", "/health", "/docs", "/openapi.json", "/metrics", "/nowhere"]
+        assert [running.http.get(path).status_code for path in paths] == [200] * 5 + [401] * 2
 
 
 def test_an_empty_key_is_not_taken_for_none(writer, monkeypatch):
@@ -117,20 +117,6 @@ def test_work_that_was_left_behind_still_counts_against_the_queue():
         refusal(running.post("pipelines/Pipeline", input=2), 429)
         hold.released.set()
         eventually(lambda: running.metric("queue") == 0)
-
-
-def test_a_client_that_stalls_loses_its_place():
-    class Endless(Pipeline):
-        def stream(self, inputs):
-            while True:
-                yield "a" * 100_000
-
-    with serving(Endless(), client_seconds=0.2) as running:
-        with running.connect("pipelines/Endless", {}, length=100) as connection:
-            assert connection.recv(12) == b"HTTP/1.1 408"
-        with running.connect("pipelines/Endless", {"input": 1, "stream": True}):
-            eventually(lambda: running.metric("requests_total", status="499"))
-            eventually(lambda: running.metric("queue") == 0)
 
 
 def test_metrics_count_requests_and_tokens(writer):

@@ -15,6 +15,7 @@ from onnx import parser
 from modelyard import Pipeline, build_pipeline
 from modelyard.registry import PIPELINES
 from tests.isolation import restored_registries  # noqa: F401
+from tests.server.actors import OSLO, WEATHER, call, thinking
 from tests.server.harness import HELLO, events, named, refusal, serving
 
 
@@ -39,6 +40,25 @@ def test_the_body_is_the_calls_result(server, writer, embedder):
 def test_it_streams(server, writer):
     chunks = events(server.post("pipelines/tiny/writer", input="fox", stream=True))
     assert chunks == list(writer.stream_generate("fox"))
+
+
+def test_deltas_leave_out_what_was_sent(server, writer):
+    asked = {"input": "fox", "options": {"max_new_tokens": 400}, "stream": True}
+    whole, short = (server.post("pipelines/tiny/writer", **asked, deltas=deltas) for deltas in (False, True))
+    assert events(short) == [{key: chunk[key] for key in chunk if key != "text"} for chunk in events(whole)]
+    assert "".join(chunk["delta"] for chunk in events(short)) == events(whole)[-1]["text"]
+    assert len(short.content) < 50 * 400 < len(whole.content)
+    assert refusal(server.post("pipelines/tiny/writer", input="fox", deltas=True))["param"] == "deltas"
+
+
+def test_deltas_of_thoughts_and_answers_add_up_and_calls_come_once(stage, actor):
+    actor.says(thinking("It may rain.") + "Let me see. " + call(OSLO))
+    options = {"tools": [{"type": "function", "function": WEATHER}]}
+    chunks = events(stage.post("pipelines/actor", input=HELLO, options=options, stream=True, deltas=True))
+    result = actor.pipe(HELLO, **options)
+    for key in ("reasoning", "answer"):
+        assert "".join(chunk[key] for chunk in chunks) == result[key] != ""
+    assert [each["arguments"] for chunk in chunks for each in chunk.get("tool_calls", ())] == [{"city": "Oslo"}]
 
 
 def test_an_error_can_take_its_inputs_place(server, writer):

@@ -3,11 +3,15 @@
 import contextlib
 import json
 import re
+import resource
 import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
@@ -24,6 +28,15 @@ from modelyard.registry import PIPELINES
 
 @PIPELINES.register_module("wait", module_name="wait")
 class Waiter(Pipeline):
+    confined = False
+
+    def take_model(self):
+        while Path("loading").exists():
+            time.sleep(0.01)
+
+    def forward(self, inputs):
+        return "a" * inputs
+
     def stream(self, inputs):
         yield "before"
         while not Path("go").exists():
@@ -35,13 +48,21 @@ class Waiter(Pipeline):
 """
 
 
+@pytest.fixture
+def waiter(tmp_path, monkeypatch):
+    (tmp_path / "waiter.py").write_text(WAITER)
+    (tmp_path / "wait.json").write_text(json.dumps({"task": "wait", "imports": ["waiter"]}))
+    monkeypatch.chdir(tmp_path)
+    return "wait.json"
+
+
 @contextlib.contextmanager
-def started(*arguments, **keywords):
+def started(*arguments, until="Serving at", **keywords):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, *map(str, arguments), "--port=0"], **pipes, **keywords) as process:
         try:
             lines = []
-            while not (url := re.search(r"Serving at (http://127\.0\.0\.1:\d+)/v1", "".join(lines))):
+            while not (url := re.search(rf"{until} (http://127\.0\.0\.1:\d+)/", "".join(lines))):
                 lines.append(process.stderr.readline())
                 assert lines[-1], "".join(lines)
             yield process, Running(url[1])
@@ -56,11 +77,9 @@ def refuses_connections(running):
         return True
 
 
-def test_several_configs_are_served_and_sigterm_finishes_what_is_running(tmp_path, tiny_llama):
-    (tmp_path / "waiter.py").write_text(WAITER)
-    (tmp_path / "wait.json").write_text(json.dumps({"task": "wait", "imports": ["waiter"]}))
+def test_several_configs_are_served_and_sigterm_finishes_what_is_running(tmp_path, tiny_llama, waiter):
     (tmp_path / "chat.yaml").write_text(f"task: text-generation\nname: chat\nmodel: {tiny_llama}\n")
-    with started("chat.yaml", "wait.json", "--limit=new_tokens=3", cwd=tmp_path) as (process, running):
+    with started("chat.yaml", waiter, "--limit=new_tokens=3") as (process, running):
         assert running.openai.chat.completions.create(model="chat", messages=HELLO).usage.completion_tokens == 3
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(running.post, "pipelines/wait", input=1, stream=True)
@@ -75,6 +94,63 @@ def test_several_configs_are_served_and_sigterm_finishes_what_is_running(tmp_pat
     assert (process.returncode, out, (tmp_path / "closed").exists()) == (0, "", True)
     assert "POST /v1/chat/completions" in err
     assert "Traceback" not in err
+
+
+def test_it_is_live_while_it_loads_and_logs_json_under_its_name(waiter):
+    Path("loading").touch()
+    with started(waiter, "--name=mine", "--log-format=json", until="probes at") as (process, running):
+        with running.connect("pipelines/mine", {"input": 2}) as early:
+            assert [running.http.get(path).status_code for path in ("/live", "/ready")] == [200, 503]
+            Path("loading").unlink()
+            assert early.recv(12) == b"HTTP/1.1 200"
+        assert running.http.get("/ready").is_success
+        assert [model.id for model in running.openai.models.list()] == ["mine"]
+        process.send_signal(signal.SIGTERM)
+        entries = list(map(json.loads, process.communicate(timeout=PATIENCE)[1].splitlines()))
+    assert [(each["route"], each["status"]) for each in entries if each.get("model") == "mine"] == [
+        ("/v1/pipelines/{name}", 200)
+    ]
+
+
+def test_a_model_that_cannot_load_is_the_last_line_of_the_log(tmp_path):
+    arguments = ["absent.yaml", "--port=0", "--log-format=json", "--log-level=error"]
+    ended = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, timeout=PATIENCE)
+    entry = json.loads(ended.stderr)
+    assert (ended.returncode, entry["level"], "absent.yaml" in entry["message"]) == (1, "error", True)
+
+
+def test_stalled_clients_hold_up_neither_others_nor_the_exit(waiter):
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+    with started(waiter, "--limit=client_seconds=1", preexec_fn=few_files) as (process, running), ExitStack() as stack:
+        for _ in range(100):
+            with contextlib.suppress(ConnectionError):
+                stack.enter_context(running.send(b"POST /v1/comp"))
+        eventually(lambda: not refuses_connections(running))
+
+        slow = stack.enter_context(running.connect("pipelines/wait", {"input": 100_000_000}))
+        slow.recv(1)
+        stack.enter_context(running.connect("pipelines/wait", {}, length=100))
+        stack.enter_context(running.send(b"POST /v1/comp"))
+        process.send_signal(signal.SIGTERM)
+        while process.poll() is None and slow.recv(100_000):  # it reads, and would take minutes
+            time.sleep(0.1)
+        err = process.communicate(timeout=PATIENCE)[1]
+    assert (process.returncode, Path("closed").exists(), "Traceback" in err) == (0, True, False)
+
+
+@pytest.mark.parametrize(("seconds", "second", "status"), [(1, None, 1), (600, signal.SIGTERM, 143)])
+def test_a_hook_that_never_ends_cannot_keep_the_process(waiter, seconds, second, status):
+    with started(waiter, f"--limit=client_seconds={seconds}") as (process, running):
+        with running.connect("pipelines/wait", {"input": 1, "stream": True}) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+            process.send_signal(signal.SIGTERM)
+            if second:
+                eventually(lambda: refuses_connections(running))
+                process.send_signal(second)
+            err = process.communicate(timeout=PATIENCE)[1]
+    assert (process.returncode, "still at work" in err) == (status, not second)
 
 
 @pytest.mark.real
@@ -102,6 +178,7 @@ def test_mistakes_are_found_before_any_model_is_loaded(monkeypatch, capsys):
     assert "--allow-no-key" in fails("--host=0.0.0.0")
     assert "Did you mean 'queue'" in fails("--limit=queu=1")
     assert "'queue' is '0'" in fails("--limit=queue=0")
+    assert "a name of its own" in fails("other.yaml", "--name=a", "--name=a")
     assert "give each a config file" in fails("other.yaml", "--model=a")
 
 

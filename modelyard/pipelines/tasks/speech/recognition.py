@@ -5,17 +5,18 @@ A recording goes on through `listener` (its windows, and what counts in each) an
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, cast
 
 from modelyard.errors import ModelError, warn
 from modelyard.models.protocols import SpeechGenerator
 from modelyard.pipelines import Check, Pipeline, Reference
-from modelyard.pipelines.batching import progress
+from modelyard.pipelines.batching import moves
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
 from modelyard.pipelines.tasks.speech.listener import Context, Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
+from modelyard.pipelines.waits import Wait, waiting
 from modelyard.preprocessors.audio import RATE, AudioPreprocessor, Recording
 from modelyard.preprocessors.base import steps_of
 from modelyard.registry import register_task
@@ -54,17 +55,25 @@ class SpeechRecognitionPipeline(Pipeline):
         return transcript if defer else transcript.finish(WINDOWS_AT_ONCE)
 
     def stream(
-        self, inputs: Recording, options: SpeechOptions, batch_size: int = WINDOWS_AT_ONCE
-    ) -> Iterator[Mapping[str, Any]]:
+        self, inputs: Recording, options: SpeechOptions, batch_size: int = WINDOWS_AT_ONCE, defer: bool = False
+    ) -> Iterator[Any]:
+        """The chunks. With `defer`, a `Wait` comes wherever it would wait for the engine."""
+        chunks = self._stream(inputs, options, batch_size)
+        return chunks if defer else waiting(chunks)
+
+    def _stream(self, inputs: Recording, options: SpeechOptions, batch_size: int) -> Generator[Any]:
         text, count, position, ahead = "", 0, 0.0, 1
 
         def at_once() -> int:
             """The first text should come soon. A source of unknown length may be live, and is never read ahead."""
             return ahead if inputs.duration else 1
 
-        with contextlib.closing(progress([self._transcript(inputs, options)], at_once)) as moves:
-            for now in moves:
+        with contextlib.closing(moves([self._transcript(inputs, options)], at_once)) as progress:
+            for now in progress:
                 self._check_open()
+                if isinstance(now, Wait):
+                    yield now
+                    continue
                 chunk = {"delta": now.text[len(text) :], "text": now.text, "position": now.position}
                 if now.done:
                     yield {**chunk, **now.result()}
