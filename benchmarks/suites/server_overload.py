@@ -17,12 +17,13 @@ from benchmarks.servers import HOST, PATIENCE, Server, encoded, modelyard_server
 from benchmarks.suites.encoders import MINILM
 from benchmarks.workloads import Corpus, Workload
 
-ROUNDS = 5
+ROUNDS = 3
 ENGINES = [Engine("modelyard-serve", "modelyard:")]
 MODELS = {"text-generation": MODEL, "sentence-embedding": MINILM}
 
 QUEUE, CLIENT_SECONDS = 128, 5
 BURST = Workload("Burst", 10 * QUEUE, 8, 8)
+SPREADS = {"At once": 0, "Over 2 s": 2}
 PROBE_SECONDS = 0.02
 SENT, ADMITTED, REFUSED, OTHER = "Sent within (ms)", "200", "429", "Other"
 MEDIAN, SLOWEST, HEALTH, THREADS = "Median 429 (ms)", "Slowest 429 (ms)", "Slowest `/health` (ms)", "Most threads"
@@ -35,21 +36,28 @@ class Sent(NamedTuple):
 
 def run(bench: Bench) -> Report:
     columns = dict.fromkeys((SENT, ADMITTED, REFUSED, OTHER, MEDIAN, SLOWEST, HEALTH, THREADS), ",.0f")
-    table = Table(f"{MODEL}, in bursts of {BURST.shape} against a queue of {QUEUE}.", columns, corner="Burst")
-    corpus = Corpus(MODEL)
+    caption = (
+        f"{MODEL}, in bursts of {BURST.shape} against a queue of {QUEUE}. Each figure is the largest of the rounds."
+    )
+    table, corpus = Table(caption, columns, corner="Burst"), Corpus(MODEL)
     with modelyard_server(bench, MODELS, queue=QUEUE, client_seconds=CLIENT_SECONDS) as server:
         server.ask("/v1/completions", {"model": MODEL, "prompt": "Once", "max_tokens": 2})
-        for number in range(bench.rounds):
-            table.rows[str(number + 1)] = row = burst(server, corpus.prompts(BURST))
-            log(f"burst {number + 1}: {row}")
+        prompts = corpus.prompts(BURST)
+        for name, spread in SPREADS.items():
+            rounds = [burst(server, prompts, spread) for _ in range(bench.rounds)]
+            table.rows[name] = {column: max(each[column] for each in rounds) for column in columns}
+            log(f"{name}: {rounds}")
         seconds = stop(server)
 
     def worst(column: str) -> float:
         return max(row[column] for row in table.rows.values())
 
     targets = [
-        Target("The slowest 429", worst(SLOWEST), "at most", 100, "{:.0f} ms"),
-        Target("The slowest `/health`", worst(HEALTH), "at most", 100, "{:.0f} ms"),
+        *(
+            Target(f"{name}: {column.removesuffix(' (ms)').lower()}", row[column], "at most", 100, "{:,.0f} ms")
+            for name, row in table.rows.items()
+            for column in (SLOWEST, HEALTH)
+        ),
         Target("Threads", worst(THREADS), "below", 64, "{}"),
         Target("Answers other than 200 and 429", worst(OTHER), "at most", 0, "{}"),
         Target(
@@ -63,8 +71,8 @@ def run(bench: Bench) -> Report:
     return Report([table, verdicts(targets)])
 
 
-def burst(server: Server, prompts: list[str]) -> dict[str, float]:
-    """One thread sends them as fast as it can, each on a new connection. It probes /health until all are answered."""
+def burst(server: Server, prompts: list[str], seconds: float) -> dict[str, float]:
+    """One thread sends them over that time, each on a new connection. It probes /health until all are answered."""
     lengths = {"max_tokens": BURST.new_tokens, "min_tokens": BURST.new_tokens}
     unsent = [encoded("/v1/completions", {"model": MODEL, "prompt": prompt, **lengths}) for prompt in prompts]
     waits: dict[str, list[float]] = defaultdict(list)  # in ms, by status
@@ -79,12 +87,13 @@ def burst(server: Server, prompts: list[str]) -> dict[str, float]:
             return sent.at
 
         while unsent or selector.get_map():
-            if unsent:
+            due = start + seconds * (1 - len(unsent) / len(prompts))
+            if unsent and time.perf_counter() >= due:
                 last = send(unsent.pop(), is_probe=False)
             if time.perf_counter() > probe_at:
                 probe_at = send(encoded("/health"), is_probe=True) + PROBE_SECONDS
                 threads = max(threads, server.threads())
-            for (connection, _, _, sent), _ in selector.select(0 if unsent else PROBE_SECONDS):
+            for (connection, _, _, sent), _ in selector.select(due - time.perf_counter() if unsent else PROBE_SECONDS):
                 status = connection.recv(4096)[9:12].decode()
                 waits[HEALTH if sent.is_probe and status == "200" else status].append(
                     1000 * (time.perf_counter() - sent.at)
@@ -113,8 +122,9 @@ def stop(server: Server) -> float:
             connections.enter_context(server.stalled(request)).recv(1)
         for part in (stream[:20], stream[:-1]):
             connections.enter_context(server.stalled(part))
-        while server.metrics()("queue ") < 3:
-            time.sleep(0.01)
+        time.sleep(0.2)
+        if (places := server.metrics()(r"queue\b")) != 3:
+            sys.exit(f"The stalled clients hold {places} places in the queue, and should hold 3")
         start = time.perf_counter()
         server.process.send_signal(signal.SIGTERM)
         if server.process.wait(PATIENCE):

@@ -26,6 +26,7 @@ FAILED, WRONG, STUCK, LEAKED = "5xx or logged errors", "Wrong answers", "Stuck p
 PREFIXES, MEMORY, THREADS = "Prefix cache (MB)", "Memory (MB)", "Threads"
 FAULTS = (FAILED, WRONG, STUCK, LEAKED)
 
+_TAKEN = r"(?:queue|slots)\b"
 _YES_OR_NO = {"type": "json_schema", "json_schema": {"schema": {"type": "boolean"}}}
 _TOOL = {"type": "function", "function": {"name": "look_up"}}
 
@@ -64,13 +65,13 @@ def send(server: Server, texts: list[str], numbers: range) -> int:
 def settled(server: Server) -> dict[str, float]:
     """With no request under way, the attention cache must hold nothing but prefixes."""
     deadline = time.monotonic() + SETTLING_SECONDS
-    while server.metrics()("(?:queue |slots)") and time.monotonic() < deadline:
+    while server.metrics()(_TAKEN) and time.monotonic() < deadline:
         time.sleep(0.1)
     metric = server.metrics()
     prefixes = metric('cache_bytes.*"prefixes"')
     return {
         FAILED: metric('requests_total.*status="5') + server.printed().count(" ERROR "),
-        STUCK: metric("(?:queue |slots)"),
+        STUCK: metric(_TAKEN),
         LEAKED: metric('cache_bytes.*"used"') - prefixes,
         PREFIXES: prefixes / 1e6,
         MEMORY: server.megabytes(),

@@ -1,5 +1,6 @@
 """`modelyard serve`."""
 
+import gc
 import logging
 import signal
 from collections.abc import Iterator
@@ -70,6 +71,7 @@ def serve(
                 dict(zip(names, pipes, strict=True)) if names else pipes, limits=chosen, allow_no_key=allow_no_key
             )
             signals = process.stop_on_signals(server, chosen.client_seconds)
+            gc.freeze()  # or each full collection would walk all that is loaded, while every request waits
             server.open(app)
             for name, served in app.state.service.served.items():
                 _log.info("Model %s (%s, on %s)", name, served.pipe.task, served.pipe.device)

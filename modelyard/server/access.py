@@ -1,5 +1,6 @@
 """Who may use the server: whoever has the key, or else only this machine."""
 
+import functools
 import hmac
 import ipaddress
 import os
@@ -53,6 +54,7 @@ class Access:
             )
 
 
+@functools.lru_cache(64)
 def _is_local(url: str) -> bool:
     try:
         return _is_loopback(urlsplit(url).hostname or "")

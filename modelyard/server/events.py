@@ -65,6 +65,11 @@ def _line(event: Any) -> bytes:
 
 async def merged(streams: Sequence[AsyncGenerator[_Value]]) -> AsyncGenerator[tuple[int, _Value]]:
     """Read streams side by side, and yield each value with its stream's index. If one fails, all of them stop."""
+    if len(streams) == 1:  # a task and a queue would add a fifth to the cost of sending a token
+        async with aclosing(streams[0]) as stream:
+            async for value in stream:
+                yield 0, value
+        return
     arrivals: asyncio.Queue[tuple[int, _Value] | Exception | None] = asyncio.Queue(1)
 
     async def read(index: int) -> None:

@@ -97,6 +97,7 @@ class _Client:
         self._send = send
         self._limits = limits
         self._body: list[bytes] = []
+        self._sending_since: float | None = None
 
     async def read_body(self) -> None:
         is_upload = self.headers.get("content-type", "").lower().startswith("multipart/form-data")
@@ -127,30 +128,40 @@ class _Client:
         if message["type"] == "http.response.start":
             self.status = message["status"]
             headers = [*message.get("headers", ()), (b"x-request-id", self.visit.id.encode())]
-            await self._send_in_time({**message, "headers": headers})
+            await self._send_timed({**message, "headers": headers})
             return
         body = message.get("body", b"")
         *pieces, last = [body[start : start + PIECE_BYTES] for start in range(0, len(body) or 1, PIECE_BYTES)]
         for piece in pieces:
-            await self._send_in_time({**message, "body": piece, "more_body": True})
+            await self._send_timed({**message, "body": piece, "more_body": True})
         if not message.get("more_body"):
             self.answered = True
             self.visit.end()  # before the client can have its answer, and ask again
-        await self._send_in_time({**message, "body": last})
+        await self._send_timed({**message, "body": last})
 
-    async def _send_in_time(self, message: Message) -> None:
+    async def _send_timed(self, message: Message) -> None:
+        self._sending_since = time.monotonic()
         try:
-            async with asyncio.timeout(self._limits.client_seconds):
-                await self._send(message)
-        except OSError as error:  # TimeoutError is one
+            await self._send(message)
+        except OSError as error:
             raise ClientDisconnect from error
+        finally:
+            self._sending_since = None
+
+    def _patience(self) -> float:
+        """The seconds that are left for the piece being sent. A timer for each piece would slow a stream down."""
+        waited = 0 if self._sending_since is None else time.monotonic() - self._sending_since
+        if waited >= self._limits.client_seconds:
+            raise ClientDisconnect
+        return self._limits.client_seconds - waited
 
     async def while_present(self, answering: Awaitable[None]) -> None:
-        """Run the answer, and cancel it as soon as nobody waits for it."""
+        """Run the answer, and cancel it as soon as the client has left, or has stopped reading."""
         answer = asyncio.ensure_future(answering)
         leaving = asyncio.ensure_future(self._receive())  # after the body, the only message is a disconnection
         try:
-            await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+            while not (answer.done() or leaving.done()):
+                await asyncio.wait([answer, leaving], timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
             if not answer.done() and not self.answered:
                 raise ClientDisconnect
             await answer

@@ -2,13 +2,14 @@
 
 import base64
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import pytest
 
 from modelyard.subtitles import to_srt, to_vtt
-from tests.server.harness import named, refusal, serving
+from tests.server.harness import Hold, events, eventually, named, refusal, serving
 
 pytestmark = pytest.mark.real
 
@@ -72,6 +73,14 @@ def test_language_prompt_and_word_times_are_passed_on(server, whisper):
 def test_a_transcription_streams(server, expected):
     *deltas, done = server.openai.audio.transcriptions.create(model="whisper", file=SPEECH, stream=True)
     assert "".join(event.delta for event in deltas) == done.text == expected["text"]
+
+
+def test_streams_that_wait_for_the_engine_hold_no_thread(whisper, expected):
+    with serving(whisper, call_threads=1) as running, ThreadPoolExecutor() as pool:
+        with Hold(whisper.model.engine._decoder, "step") as hold:
+            answers = [pool.submit(upload, running, SPEECH.read_bytes(), stream="true") for _ in range(2)]
+            eventually(lambda: hold.seen and running.metric("queue_seconds_count", stage="thread") == 2)
+        assert [events(answer.result())[-1]["text"] for answer in answers] == [expected["text"]] * 2
 
 
 def test_german_is_translated(server, whisper, test_data):

@@ -1,5 +1,6 @@
 """Bursts, clients that stall, and requests that would multiply their own work."""
 
+import asyncio
 import contextlib
 import http.client
 import select
@@ -8,8 +9,9 @@ import time
 import pytest
 
 from modelyard import Pipeline
+from modelyard.server import Limits, create_app
 from modelyard.server.connections import PIPELINED
-from tests.server.harness import HELLO, Hold, call_threads, eventually, refusal, rest, serving
+from tests.server.harness import HELLO, PATIENCE, Hold, call_threads, eventually, refusal, rest, serving
 
 WRITER = "tiny/writer"
 SAMPLES = {"do_sample": True, "num_return_sequences": 32, "max_new_tokens": 1}
@@ -104,6 +106,26 @@ def test_every_wait_on_a_client_ends(caplog):
         assert all(len(rest(each)) < 30_000_000 for each in (later, body, refused, answer, stream))
         assert time.monotonic() - start < 60  # sooner than an idle connection would be closed
     assert caplog.text == ""
+
+
+def test_a_stalled_reader_loses_its_place_under_any_asgi_server():
+    app, sent = create_app([Talker()], limits=Limits(client_seconds=0.05)), []
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/v1/pipelines/Talker", "headers": headers, "query_string": b""}
+
+    async def main():
+        (incoming := asyncio.Queue()).put_nowait({"type": "http.request", "body": b'{"input": 5, "stream": true}'})
+
+        async def send(message):
+            sent.append(message)
+            if len(sent) == 3:
+                await asyncio.Event().wait()
+
+        await asyncio.wait_for(app(scope, incoming.get, send), PATIENCE)
+
+    asyncio.run(main())
+    eventually(lambda: app.state.service.queue.taken == 0)
+    assert (sent[0]["status"], len(sent)) == (200, 3)
 
 
 def test_headers_get_no_more_time_for_coming_slowly():

@@ -143,7 +143,8 @@ def test_stalled_clients_hold_up_neither_others_nor_the_exit(waiter):
 @pytest.mark.parametrize(("seconds", "second", "status"), [(1, None, 1), (600, signal.SIGTERM, 143)])
 def test_a_hook_that_never_ends_cannot_keep_the_process(waiter, seconds, second, status):
     with started(waiter, f"--limit=client_seconds={seconds}") as (process, running):
-        with running.connect("pipelines/wait", {"input": 1, "stream": True}) as connection:
+        endless = {"input": 1, "stream": True}
+        with running.connect("pipelines/wait", endless) as connection:
             assert connection.recv(12) == b"HTTP/1.1 200"
             process.send_signal(signal.SIGTERM)
             if second:
