@@ -1,4 +1,4 @@
-"""A Llama checkpoint as an F32 or F16 GGUF file. llama.cpp's own converter is not part of any package."""
+"""A Llama checkpoint as an F32, F16 or Q8_0 GGUF file. llama.cpp's own converter is not part of any package."""
 
 import json
 from pathlib import Path
@@ -8,16 +8,15 @@ import numpy as np
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-_PRECISIONS = {"F32": (gguf.LlamaFileType.ALL_F32, np.float32), "F16": (gguf.LlamaFileType.MOSTLY_F16, np.float16)}
+_FILE_TYPES = {"F32": "ALL_F32", "F16": "MOSTLY_F16", "Q8_0": "MOSTLY_Q8_0"}
 
 
 def write_gguf(checkpoint: Path, path: Path, precision: str = "F32") -> None:
-    file_type, matrix_type = _PRECISIONS[precision]
     config = AutoConfig.from_pretrained(checkpoint)
     head_size = config.hidden_size // config.num_attention_heads
 
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(file_type)
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[precision]])
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -32,10 +31,12 @@ def write_gguf(checkpoint: Path, path: Path, precision: str = "F32") -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
-        weight = tensor.float().numpy().astype(matrix_type if tensor.ndim > 1 else np.float32, copy=False)
+        weight, kind = tensor.float().numpy(), gguf.GGMLQuantizationType[precision if tensor.ndim > 1 else "F32"]
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _interleave_halves(weight, head_size)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), weight)
+        writer.add_tensor(
+            names.get_name(name, try_suffixes=[".weight", ".bias"]), gguf.quants.quantize(weight, kind), raw_dtype=kind
+        )
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -68,17 +68,16 @@ def run(bench: Bench) -> Report:
         for engine in filter(bench.selects, OURS):
             server = modelyard_server(bench, {"text-generation": MODEL}, {**engine.options, **PLAIN})
             clients[engine.name] = Client(stack.enter_context(server), is_peer=False)
-        with bench.start_all([DIRECT], MODEL) as workers:
-            turns = {name: partial(worker.turn, "generate") for name, worker in workers.items()}
-            turns |= {name: partial(each.turn, ONE) for name, each in clients.items() if name != INT8.name}
-            races = {ONE: race_at(ONE, turns, prompts[ONE])}
+        workers = stack.enter_context(bench.start_all([DIRECT], MODEL))
         for engine in filter(bench.selects, PEERS):
             server = llama_server(bench, engine, MODEL, "--parallel", most, "--cont-batching", "--ctx-size", 256 * most)
             clients[engine.name] = Client(stack.enter_context(server), is_peer=True)
-        for load in MANY:
-            races[load] = race_at(
-                load, {name: partial(each.turn, load) for name, each in clients.items()}, prompts[load]
-            )
+        races = {}
+        for load in (ONE, *MANY):
+            names = clients.keys() & {FP32.name, FP32.control().name} if load is ONE else clients.keys()
+            turns = {name: partial(worker.turn, "generate") for name, worker in workers.items()}
+            turns |= {name: partial(client.turn, load) for name, client in clients.items() if name in names}
+            races[load] = race_at(load, turns, prompts[load])
         differing = differing_texts(clients.get(FP32.name), races[MANY[0]], prompts[MANY[0]][1])
 
     shapes = ", ".join(load.shape for load in races)
@@ -87,10 +86,14 @@ def run(bench: Bench) -> Report:
         table.put_speeds(load.name, result, load.counted_tokens)
     targets = [Target("One client, over a direct call", races[ONE].compare(FP32.name, [DIRECT.name]), "at least", 0.97)]
     targets += [
-        Target(f"{engine.options['precision']}: {load.name}", compared, "at least", 2)
-        for engine in (FP32, INT8)
+        Target(
+            f"{each.options['precision']}: {load.name}",
+            races[load].compare(each.name, RIVALS[each.name]),
+            "at least",
+            2,
+        )
+        for each in (FP32, INT8)
         for load in MANY
-        for compared in [races[load].compare(engine.name, RIVALS[engine.name])]
     ]
     targets.append(Target("Of 8 clients' texts, those that differ when sent alone", differing, "at most", 0, "{}"))
     return Report([table, verdicts(targets)])
