@@ -1,6 +1,6 @@
 """A sentence-transformers folder's settings, and its steps from token vectors to one vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -50,6 +50,8 @@ class SentenceSettings(Record, extra="ignore"):
     def _no_overrides(cls, config: dict[str, Any]) -> dict[str, Any]:
         if stated := [key for key in _OVERRIDES if config.get(key)]:
             raise ValueError(f"it sets {stated[0]}, which modelyard does not apply")
+        if isinstance(kinds := config.get("modality_config"), dict) and "message" in kinds:
+            raise ValueError("its modality_config puts each text into a chat template, which modelyard does not do")
         return config
 
     @field_validator("prompts")
@@ -88,15 +90,17 @@ class _Dense(_Step):
 
 
 class SentenceHead:
-    """A folder with no `modules.json` gets mean pooling, as in sentence-transformers."""
+    """A folder with no `modules.json` gets the mean, or a decoder's last token, as in sentence-transformers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, Any] = {}) -> None:
         modules = _modules(folder)
         self.configured = bool(modules)
         values = {k: v for name in _SETTINGS for k, v in read_settings(folder / name, optional=True).items()}
         self.settings = check(SentenceSettings, values, origin=f"{folder} is not supported", error=ModelError)
 
-        self._pooling = _Pooling()
+        saved_by = str(next(iter(config.get("architectures") or ()), ""))
+        causal = saved_by.endswith("ForCausalLM") and config.get("is_causal", True)
+        self._pooling = _Pooling(pooling_mode=["lasttoken" if causal else "mean"])
         self._steps: list[Callable[[Array], Array]] = []
         if modules and (modules[0] != ("Transformer", "") or [kind for kind, _ in modules[1:2]] != ["Pooling"]):
             raise ModelError(f"{folder / _MODULES} must begin with a Transformer in the folder itself, and a Pooling.")

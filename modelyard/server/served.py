@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 
 from modelyard.config import field_names
+from modelyard.config.loading import model_name
 from modelyard.errors import ConfigError, suggest
 from modelyard.generation.options import DEFAULT_NEW_TOKENS, GenerationOptions
 from modelyard.models import Generator as GeneratingModel
@@ -165,7 +166,7 @@ class Service:
 
 def _name_of(pipe: Pipeline) -> str:
     config = pipe.config
-    return str(config.get("name") or config.get("model", {}).get("source") or pipe.task or type(pipe).__name__)
+    return str(config.get("name") or model_name(config.get("model", {})) or pipe.task or type(pipe).__name__)
 
 
 async def _service_of(request: Request) -> Service:
