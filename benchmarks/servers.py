@@ -110,9 +110,9 @@ def started(command: Sequence[object]) -> Iterator[Server]:
 
 @contextmanager
 def modelyard_server(
-    bench: Bench, models: Mapping[str, str], settings: Mapping[str, Any] = {}, **limits: float
+    bench: Bench, models: Mapping[str, Any], settings: Mapping[str, Any] = {}, **limits: float
 ) -> Iterator[Server]:
-    """`models` are by task. `settings` are keywords of `build_pipeline`."""
+    """`models` has the `model` of each task's config. `settings` are keywords of `build_pipeline`."""
     with tempfile.TemporaryDirectory() as folder:
         configs = [Path(folder, f"{task}.json") for task in models]
         for path, (task, model) in zip(configs, models.items(), strict=True):

@@ -18,9 +18,10 @@ from benchmarks.suites.encoders import MINILM
 
 ROUNDS = 10
 ENGINES = [Engine("modelyard-serve", "modelyard:")]
-MODELS = {"text-generation": MODEL, "sentence-embedding": MINILM}
+PREFIX_MB = 64  # so that it is full early
+MODELS = {"text-generation": {"source": MODEL, "prefix_cache_mb": PREFIX_MB}, "sentence-embedding": MINILM}
 
-REQUESTS, CLIENTS, FAULTY_EVERY = 1000, 24, 5  # of a round
+REQUESTS, CLIENTS, FAULTY_EVERY = 1000, 48, 5  # of a round
 CLIENT_SECONDS, SETTLING_SECONDS = 2, 30
 FAILED, WRONG, STUCK, LEAKED = "5xx or logged errors", "Wrong answers", "Stuck places and slots", "Stuck cache (bytes)"
 PREFIXES, MEMORY, THREADS = "Prefix cache (MB)", "Memory (MB)", "Threads"
@@ -33,9 +34,13 @@ _TOOL = {"type": "function", "function": {"name": "look_up"}}
 
 def run(bench: Bench) -> Report:
     columns = dict.fromkeys((*FAULTS, PREFIXES, MEMORY, THREADS), ",.0f")
-    table = Table(f"{MODEL} and MiniLM, with {CLIENTS} clients.", columns, corner="Requests")
+    table = Table(
+        f"{MODEL} and MiniLM in int8, with {CLIENTS} clients and a prefix cache of {PREFIX_MB} MB.",
+        columns,
+        corner="Requests",
+    )
     texts, wrong = [" ".join(pair.first.split()[:5]) for pair in data.stsb()], 0
-    with modelyard_server(bench, MODELS, client_seconds=CLIENT_SECONDS) as server:
+    with modelyard_server(bench, MODELS, {"precision": "int8"}, client_seconds=CLIENT_SECONDS) as server:
         for sent in range(REQUESTS, REQUESTS * bench.rounds + 1, REQUESTS):
             wrong += send(server, texts, range(sent - REQUESTS, sent))
             table.rows[f"{sent:,}"] = row = {**settled(server), WRONG: wrong}

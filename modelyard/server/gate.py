@@ -20,6 +20,7 @@ QUIET_ROUTES = frozenset({"/live", "/ready", "/health", "/metrics"})  # programs
 PIECE_BYTES = 2**18  # of an answer. The rest stays with its request, which keeps its place until the client has read
 
 CLIENT_LEFT = 499  # nginx's status for it; it is recorded, and never sent
+_GRACE_SECONDS = 1  # a `Connection` cuts a stalled reader first. This deadline is for other ASGI servers
 
 _log = logging.getLogger("modelyard.server.access")
 
@@ -151,9 +152,9 @@ class _Client:
     def _patience(self) -> float:
         """The seconds that are left for the piece being sent. A timer for each piece would slow a stream down."""
         waited = 0 if self._sending_since is None else time.monotonic() - self._sending_since
-        if waited >= self._limits.client_seconds:
+        if (left := self._limits.client_seconds + _GRACE_SECONDS - waited) <= 0:
             raise ClientDisconnect
-        return self._limits.client_seconds - waited
+        return left
 
     async def while_present(self, answering: Awaitable[None]) -> None:
         """Run the answer, and cancel it as soon as the client has left, or has stopped reading."""
