@@ -47,6 +47,10 @@ class Room(Protocol):
     turning_point: float
     """A sequence that grows past this length must be read again, since all of its positions then turn differently."""
 
+    @property
+    def used(self) -> int:
+        """The bytes that it holds now."""
+
     def foresee(self, slot: Slot, length: int) -> None:
         """Say how many tokens a new sequence has to read, so that it starts on the right side of the turning point."""
 

@@ -13,6 +13,7 @@ from typing import Any
 from modelyard.generation import Engine, Request
 from modelyard.pipelines.collation import size
 from modelyard.pipelines.items import Failure, attempt
+from modelyard.pipelines.waits import Wait, waiting
 from modelyard.runtime import cancellation
 
 BATCHES_AHEAD = 16  # how many batches' worth of items are read at once, to find those that go well together
@@ -64,7 +65,7 @@ class Job:
 
     def finish(self, width: int = 1) -> Any:
         """Run it by itself, with up to `width` pieces under way."""
-        deque(progress([self], lambda: width), maxlen=0)
+        deque(waiting(moves([self], lambda: width)), maxlen=0)
         return self.result()
 
     def advance(self, *, start: bool = False) -> None:
@@ -100,11 +101,11 @@ class Job:
             self.engine.submit(request)
 
 
-def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:
+def moves(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]:
     """After each move, yield the earliest of `forward`'s outputs, until it `is_done`. Then the next takes its place.
 
     A move begins a job's next piece, or takes the next output, while fewer than `width()` requests are under way.
-    Otherwise it waits for one of them.
+    Otherwise it yields a `Wait` for one of them.
     """
     outputs, queue, jobs = iter(outputs), deque[Any](), list[Job]()
     try:
@@ -124,7 +125,7 @@ def progress(outputs: Iterable[Any], width: Callable[[], int]) -> Generator[Any]
                 queue += more
                 jobs += [output for output in more if isinstance(output, Job)]
             elif jobs:
-                jobs[0].engine.wait(lambda: any(request.done for request in requests))  # noqa: B023
+                yield Wait(jobs[0].engine, lambda: any(request.done for request in requests))  # noqa: B023
                 for job in jobs:
                     job.advance()
             else:

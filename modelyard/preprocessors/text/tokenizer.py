@@ -13,6 +13,7 @@ from modelyard.errors import InputError
 from modelyard.files import read_settings
 from modelyard.preprocessors.text.encoding import Cut, Encoding, Template
 from modelyard.preprocessors.text.tokenizer_files import default_settings, load_backend
+from modelyard.runtime import cancellation
 
 MAX_CHARACTERS = 4_000_000  # of one input: several times what the longest contexts hold
 MAX_TOKENS = 4_000_000  # likewise, since a character can be four tokens
@@ -155,6 +156,7 @@ class Tokenizer:
 
     def _check_size(self, text: str) -> None:
         """Tokenising takes some 140 bytes for each token, so a text that may have too many is counted in pieces."""
+        cancellation.check()  # one input may hold thousands of texts
         check_text(text, MAX_CHARACTERS)
         if len(text.encode()) > MAX_TOKENS:
             pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
