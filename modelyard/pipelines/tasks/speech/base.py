@@ -1,6 +1,6 @@
 """What speech pipelines share, whatever their model: the options, excerpts, and live audio."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from modelyard.errors import ConfigError
@@ -19,15 +19,16 @@ class SpeechPipeline(Pipeline):
         whole = options is None or options.is_whole
         return self.preprocessor(inputs) if whole else self.preprocessor(inputs, excerpt=options)
 
-    def stream_generate(self, inputs: Any, *, live: bool = False, **options: Any) -> Generator[Any]:
-        """With `live`, `inputs` is a pipe or an iterable of sample blocks, and text comes within seconds.
+    def _start_stream(self, inputs: Any, options: Mapping[str, Any]) -> Generator[Any]:
+        """With the option `live`, `inputs` is a pipe or an iterable of sample blocks, and text comes within seconds.
 
         A chunk's `delta` is then final, and its `pending` is the text after it, which may still change.
         """
-        if not isinstance(live, bool):
+        options = dict(options)
+        if not isinstance(live := options.pop("live", False), bool):
             raise ConfigError(f"{self.task}: 'live' is {live!r:.50}: should be true or false.")
         if not live:
-            return super().stream_generate(inputs, **options)
+            return super()._start_stream(inputs, options)
         call = self._plan(options)
         checked = {**call.preprocess, **call.forward, **call.stream}["options"]
         recording = self.preprocess(inputs if is_one_input(inputs) else iter(inputs), **call.preprocess)
