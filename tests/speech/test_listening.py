@@ -168,6 +168,14 @@ def test_what_the_model_leaves_out_is_heard_again(scripted, script, ending):
     assert [segment["start"] for segment in result["segments"]] == list(range(18))
 
 
+@pytest.mark.parametrize("kept", [0, 4])
+def test_a_passage_that_the_model_skips_is_heard_again(scripted, script, kept):
+    script.say = lambda hearing: hearing.write(each[:kept] + each[12:] if len(each := hearing.beeps) == 18 else each)
+    result = scripted(beeps(range(18)))
+    assert result["text"] == words(range(18))
+    assert [round(segment["start"]) for segment in result["segments"]] == list(range(18))
+
+
 def test_a_model_that_gets_nowhere_is_not_asked_for_ever(scripted, script):
     script.say = lambda hearing: [FIRST_TIME, *b" a", FIRST_TIME + 1, FIRST_TIME + 1]
     assert scripted(beeps(range(10)))["text"] == "a"

@@ -49,15 +49,17 @@ class Window(NamedTuple):
         levels = _levels(self.samples, 5)
         return bool((levels > np.percentile(levels, 10) + _STANDS_OUT).sum() < _CLICK)
 
-    def speech_remains_until(self) -> int:
-        """The last frame after which there are still a few words' worth of sound.
-
-        It is about as loud as the rest or, as with a quieter speaker, rises and falls far above its own background.
-        """
+    def speech(self) -> NDArray[np.bool_]:
+        """The frames that are about as loud as the rest or, as with a quieter speaker, far above their background."""
         levels = _levels(self.samples, 5)
         floor, peaks = np.percentile(levels, [10, 90])
         syllables = levels > _background(levels) + 2 * _STANDS_OUT
-        loud = np.flatnonzero(syllables | (levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS)))
+        speech: NDArray[np.bool_] = syllables | (levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS))
+        return speech
+
+    def speech_remains_until(self) -> int:
+        """The last frame after which there are still a few words' worth of speech."""
+        loud = np.flatnonzero(self.speech())
         return int(loud[-_FEW_WORDS]) if len(loud) >= _FEW_WORDS else 0
 
     def pause(self, earliest: float, latest: float) -> int:

@@ -18,6 +18,7 @@ from modelyard.preprocessors.audio.windows import FRAME, Window, windows
 
 _LEAST_STEP = RATE  # samples: the least that a window moves on by
 _NEARLY_FULL = 20 * RATE
+_SKIPPED = 125  # frames of speech between two segments: more than their times are ever wrong by
 _SURE_TEMPERATURE = 0.5  # text that took a higher one is not carried to the next window
 _PLAINLY, _PLAIN_SPEECH = 0.9, 4 * RATE  # the probability of a language, and the samples, that are worth a warning
 _SURELY_UNMIXED = 0.98
@@ -199,6 +200,10 @@ class Listener:
         else:
             spans = [Span(0, None, controls.text_of(attempt.tokens))]
         closed = [span for span in spans if span.end is not None]
+        for place, span in enumerate(closed):  # the model sometimes skips a passage, and goes on after it
+            start, stop = (closed[place - 1].end or 0) if place else 0, span.start
+            if start + _SKIPPED < stop < (size - _LEAST_STEP) / FRAME and window.speech()[start:stop].sum() > _SKIPPED:
+                return closed[:place], [window.part(start * FRAME, stop * FRAME), window.part(stop * FRAME)]
         reached = (closed[-1].end or 0) if closed else 0
         # By opening a segment and leaving it empty, the model says that there is more. It may also just stop early.
         more = len(attempt.tokens) > 2 and all(token in controls.times for token in attempt.tokens[-2:])
