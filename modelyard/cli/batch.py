@@ -35,7 +35,9 @@ def input_fields(keywords: Mapping[str, Any]) -> Sequence[str]:
     user, _ = read_config(keywords.get("config"))
     task, section = keywords.get("task") or user.task, {**user.model, **keywords}
     if task is None and (name := keywords.get("model") or user.model.get("source")):
-        where = {key: section[key] for key in ("revision", "local_files_only", "adapter") if key in section}
+        where: dict[str, Any] = {
+            key: section[key] for key in ("revision", "local_files_only", "adapter") if key in section
+        }
         source = open_source({**where, "source": name})
         task = source.folder_config.task or choose_task(source)
     fields = task_named(task).fields
