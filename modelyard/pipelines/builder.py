@@ -166,14 +166,14 @@ def _task_of(found: _Found) -> str | None:
 
 def _pipeline_for(found: _Found, task: str | None) -> str | None:
     """The pipeline that the model calls for, if the task's own does not have its protocol."""
+    if task is None:
+        return None
     if _runs_onnx(found, task):
         return ONNX_TYPE
     model = MODELS.get(found.source.model_type(task), task) if found.source else type(found.model)
-    protocols = {
-        name: getattr(cls, "model_protocol", None) for name, cls in PIPELINES.modules.get(task or "", {}).items()
-    }
+    protocols = {name: getattr(cls, "model_protocol", None) for name, cls in PIPELINES.modules.get(task, {}).items()}
     able = [name for name, each in protocols.items() if each and isinstance(model, type) and issubclass(model, each)]
-    return able[0] if able and protocols.get(task or "") and task not in able else None
+    return able[0] if able and protocols.get(task) and task not in able else None
 
 
 def _runs_onnx(found: _Found, task: str | None) -> bool:
