@@ -99,6 +99,7 @@ class _Client:
         self._limits = limits
         self._body: list[bytes] = []
         self._sending_since: float | None = None
+        self._leaving: asyncio.Future[Message] | None = None
 
     async def read_body(self) -> None:
         is_upload = self.headers.get("content-type", "").lower().startswith("multipart/form-data")
@@ -148,6 +149,8 @@ class _Client:
             raise ClientDisconnect from error
         finally:
             self._sending_since = None
+        if self._leaving and self._leaving.done() and not self.answered:  # a server may drop the piece in silence
+            raise ClientDisconnect
 
     def _patience(self) -> float:
         """The seconds that are left for the piece being sent. A timer for each piece would slow a stream down."""
@@ -159,7 +162,7 @@ class _Client:
     async def while_present(self, answering: Awaitable[None]) -> None:
         """Run the answer, and cancel it as soon as the client has left, or has stopped reading."""
         answer = asyncio.ensure_future(answering)
-        leaving = asyncio.ensure_future(self._receive())  # after the body, the only message is a disconnection
+        self._leaving = leaving = asyncio.ensure_future(self._receive())  # after the body, only a disconnection comes
         try:
             while not (answer.done() or leaving.done()):
                 await asyncio.wait([answer, leaving], timeout=self._patience(), return_when=asyncio.FIRST_COMPLETED)
