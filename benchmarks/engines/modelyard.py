@@ -11,6 +11,7 @@ from benchmarks.engines import AGGREGATION, Completion, Entity
 from modelyard import build_pipeline
 from modelyard.generation import Feed
 from modelyard.graphs.native.blocks import WINDOW
+from modelyard.subtitles import to_srt
 
 
 class Generator:
@@ -161,6 +162,24 @@ class Transcriber:
 
     def transcribe(self, paths: list[str]) -> list[str]:
         return [self._pipe(path)["text"] for path in paths]
+
+    def result(self, path: str, options: dict[str, Any]) -> dict[str, Any]:
+        return self._pipe(path, **options)
+
+    def texts(self, languages: dict[str, str]) -> list[str]:
+        """For each path. The seed makes these the words that `subtitles` hears."""
+        return [self._pipe(path, language=language, seed=0)["text"] for path, language in languages.items()]
+
+    def subtitles(self, languages: dict[str, str]) -> list[str]:
+        results = (self._pipe(path, language=code, seed=0, timestamps="word") for path, code in languages.items())
+        return [to_srt(result["segments"]) for result in results]
+
+
+class CtcTranscriber(Transcriber):
+    def __init__(self, model: str, threads: int, precision: str) -> None:
+        self._pipe = build_pipeline(
+            "auto-speech-recognition", model, device="cpu", threads=threads, precision=precision
+        )
 
 
 class Graph:

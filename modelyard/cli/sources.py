@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import typer
 
-from modelyard.cli.console import note
+from modelyard.cli.console import note, printable
 from modelyard.cli.formats import Format
 from modelyard.errors import StorageError, os_errors_as
 
@@ -69,7 +69,7 @@ def format_named_by(output: Path | None) -> Format | None:
         return None
     if output.suffix.lower() == ".jsonl":
         raise _refusal("a JSONL file goes with --input FILE. For these inputs, use --json and redirect stdout.")
-    return next((each for each in Format if each.suffix == output.suffix.lower()), None)
+    return Format.of_suffix(output)
 
 
 def plan_targets(sources: Sequence[Source], output: Path, form: Format) -> dict[Source, Path]:
@@ -107,4 +107,4 @@ def _key(path: Path) -> str:
 
 
 def _refusal(message: str) -> typer.BadParameter:
-    return typer.BadParameter(message, param_hint="--output")
+    return typer.BadParameter(printable(message), param_hint="--output")

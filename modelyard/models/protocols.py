@@ -208,8 +208,38 @@ class SpeechGenerator(Generator):
         """Encode one window: from log-mel features, [bins, 2 x frames], to [frames, width]."""
         raise NotImplementedError
 
+    def brief_states(self, features: Array, positions: Array) -> Array:
+        """`hidden_states`, where it may save time by keeping only these frames: all the sound, and some padding."""
+        return self.hidden_states(features)
+
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
         """Where each token looks in a window, as attention scores, [heads, tokens, frames]; and the logits after it."""
+        raise NotImplementedError
+
+    def logits_in_parts(self, hidden_states: Array, token: int, parts: Sequence[range]) -> Logits:
+        """For each range of a window's frames, the logits after one token that attends to those alone."""
+        frames = len(hidden_states)
+        return np.concatenate([self.logits([token], hidden_states[np.resize(part, frames)]) for part in parts])
+
+
+class CtcModel(Checkpoint):
+    """Labels each frame of a clip with a piece of text, or with a blank."""
+
+    described_as = "a speech model with a CTC head"
+    head_suffix = "ForCTC"
+
+    @property
+    def frame_step(self) -> int:
+        """The samples from one frame's start to the next."""
+        raise NotImplementedError
+
+    @property
+    def frame_size(self) -> int:
+        """The samples in a frame, and so in the shortest clip."""
+        raise NotImplementedError
+
+    def frame_logits(self, samples: Array) -> Array:
+        """From one clip's scaled samples to [frames, labels]."""
         raise NotImplementedError
 
 

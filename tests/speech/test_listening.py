@@ -89,7 +89,8 @@ def test_the_language_comes_from_the_first_speech_and_stays(scripted, script, be
     languages = iter(["de", "fr", "es"])
     script.no_speech = lambda samples: 0.01 if samples.max() > 0.2 else 0.9
     script.language = lambda samples: next(languages) if samples.max() > 0.2 else "en"
-    result = scripted(np.concatenate([before, beeps(range(60))]))
+    with pytest.warns(ModelyardWarning, match="changes language"):
+        result = scripted(np.concatenate([before, beeps(range(60))]))
     assert (result["language"], result["text"], result["segments"][0]["start"]) == ("de", words(range(60)), 40)
     assert {hearing.prompt[1] for hearing in script.hearings} == {ID["de"]}
 
@@ -165,6 +166,14 @@ def test_what_the_model_leaves_out_is_heard_again(scripted, script, ending):
     result = scripted(beeps(range(18)))
     assert result["text"] == words(range(18))
     assert [segment["start"] for segment in result["segments"]] == list(range(18))
+
+
+@pytest.mark.parametrize("kept", [0, 4])
+def test_a_passage_that_the_model_skips_is_heard_again(scripted, script, kept):
+    script.say = lambda hearing: hearing.write(each[:kept] + each[12:] if len(each := hearing.beeps) == 18 else each)
+    result = scripted(beeps(range(18)))
+    assert result["text"] == words(range(18))
+    assert [round(segment["start"]) for segment in result["segments"]] == list(range(18))
 
 
 def test_a_model_that_gets_nowhere_is_not_asked_for_ever(scripted, script):

@@ -1,6 +1,7 @@
 """auto-speech-recognition: audio of any length, to text with its times.
 
 A recording goes on through `listener` (its windows, and what counts in each) and `attempts` (the requests).
+`switches` finds where its language changes. Live audio goes through `live` and `continuing`, and wav2vec2 has `ctc`.
 """
 
 import contextlib
@@ -10,9 +11,11 @@ from typing import Any, cast
 
 from modelyard.errors import ModelError, warn
 from modelyard.models.protocols import SpeechGenerator
-from modelyard.pipelines import Check, Pipeline, Reference
+from modelyard.pipelines import Check, Reference
 from modelyard.pipelines.batching import moves
 from modelyard.pipelines.tasks.speech.attempts import Controls, Writer, check_language
+from modelyard.pipelines.tasks.speech.base import SpeechPipeline
+from modelyard.pipelines.tasks.speech.continuing import WhisperHearer
 from modelyard.pipelines.tasks.speech.listener import Context, Listener, Transcript
 from modelyard.pipelines.tasks.speech.options import SpeechOptions
 from modelyard.pipelines.tasks.speech.verifying import compare_speech
@@ -35,8 +38,7 @@ WINDOWS_AT_ONCE = 8
     priority=3,
     keywords=("asr", "speech-to-text", "transcri", "whisper", "stt", "subtitle"),
 )
-class SpeechRecognitionPipeline(Pipeline):
-    Options = SpeechOptions
+class SpeechRecognitionPipeline(SpeechPipeline):
     default_preprocessor = AudioPreprocessor
     model_protocol = SpeechGenerator
     requests_at_once = WINDOWS_AT_ONCE
@@ -44,8 +46,8 @@ class SpeechRecognitionPipeline(Pipeline):
     def take_model(self) -> None:
         self.audio = cast(AudioPreprocessor, steps_of(self.preprocessor)[-1])
         self.tokenizer = self.audio.tokenizer
-        self.controls = Controls(self.tokenizer, self.model.generation_config, self.model.vocabulary_size)
         log_mel, settings = self.audio.log_mel, self.model.settings
+        self.controls = Controls(self.tokenizer, self.model.generation_config, settings.max_source_positions)
         if (log_mel.feature_size, log_mel.chunk_length * 50) != (settings.num_mel_bins, settings.max_source_positions):
             raise ModelError(f"In {self.model.model_dir}, the audio settings do not match config.json.")
 
@@ -82,6 +84,9 @@ class SpeechRecognitionPipeline(Pipeline):
                     text, count, position = now.text, len(now.segments), now.position
                     ahead = min(2 * ahead, batch_size)
 
+    def _hearer(self, options: SpeechOptions, name: str) -> WhisperHearer:
+        return WhisperHearer(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel, name)
+
     def reference_checks(self, reference: Reference) -> Iterator[Check]:
         return compare_speech(self, reference)
 
@@ -100,7 +105,8 @@ class SpeechRecognitionPipeline(Pipeline):
             warn(f"initial_prompt has {len(context.prompt):,} tokens, and only the last {context.room} fit.")
 
     def _transcript(self, recording: Recording, options: SpeechOptions) -> Transcript:
-        listener = Listener(Writer(self.model, self.tokenizer, self.controls, options), self.audio.log_mel)
+        writer = Writer(self.model, self.tokenizer, self.controls, options)
+        listener = Listener(writer, self.audio.log_mel, recording.name)
         size = self.audio.log_mel.chunk_length * RATE
         return Transcript(recording, listener, self.model.engine, size, options)
 
