@@ -9,7 +9,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 from tests.headed_checkpoints import RANK, save_headed
-from tests.server.harness import named, serving
+from tests.server.harness import HELLO, named, serving
 from tests.single_file.whispers import save_whisper, sound, wav
 
 CHECKS = [not_a_server_error, checks.status_code_conformance, checks.content_type_conformance]
@@ -66,6 +66,8 @@ def test_answers_fit_the_description(api, path, mode):
             case.body["model"] = MODELS[path]  # or every answer would be a 404
         if mode is GenerationMode.POSITIVE and "audio" in path and data.draw(st.integers(0, 3)) < 3:
             case.body["file"] = SOUND  # made-up bytes are never audio
+        if mode is GenerationMode.POSITIVE and "chat" in path and data.draw(st.integers(0, 3)) == 0:
+            case.body = {"model": MODELS[path], "messages": HELLO}  # made-up parameters seldom go together
         statuses.add(case.call_and_validate(checks=[*CHECKS, checks.response_schema_conformance]).status_code)
 
     send()
