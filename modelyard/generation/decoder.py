@@ -31,7 +31,8 @@ class Claim(NamedTuple):
     width: int  # sequences
     prompt: Sequence[int]  # the start that they share
     length: int  # of each
-    pending: int  # how many of those tokens are not in the cache yet
+    pending: int  # how many of those tokens its next step may add to the cache
+    recalls: bool = True  # whether it starts from a cached prefix, where there is one
 
 
 @runtime_checkable
@@ -45,6 +46,10 @@ class Room(Protocol):
 
     turning_point: float
     """A sequence that grows past this length must be read again, since all of its positions then turn differently."""
+
+    @property
+    def used(self) -> int:
+        """The bytes that it holds now."""
 
     def foresee(self, slot: Slot, length: int) -> None:
         """Say how many tokens a new sequence has to read, so that it starts on the right side of the turning point."""

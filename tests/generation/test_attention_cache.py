@@ -185,12 +185,32 @@ def test_beams_and_like_prompts_share_their_blocks(tiny_llama, monkeypatch):
 
 
 @native
+def test_a_prompt_that_is_scored_counts_on_no_shared_blocks(tiny_llama):
+    model, prompt = load(tiny_llama, attention_cache_mb=BLOCK_MB * 13.01).model, random_tokens(160)
+    first = submit(model, prompt, max_new_tokens=12)
+    take_steps(model.engine, 2)
+    plain, scored = finish(model, first, submit(model, prompt, max_new_tokens=12, prompt_logprobs=0))
+    assert scored == plain
+
+
+@native
 def test_a_windowed_layer_holds_no_more_at_ten_times_its_window_than_at_twice(tmp_path, monkeypatch):
     save_causal(tmp_path, "mistral", sliding_window=64, max_position_embeddings=1024)
     model = load(tmp_path, prefix_cache_mb=0).model
     sizes = watch(monkeypatch, model)
     finish(model, submit(model, [9], max_new_tokens=640, prompt_lookup_num_tokens=0, eos_token_id=[]))
     assert max(sizes[:128]) == max(sizes) == round(BLOCK_MB * 1e6) * 6
+
+
+@native
+@pytest.mark.parametrize(("prompt", "form"), [(CORPUS[0] * 3, {}), ("Hi", {"regex": "[ab]{60}(XQZJ){9}[ab]{9}"})])
+def test_a_windowed_request_is_read_in_chunks_that_fit(tmp_path, prompt, form, monkeypatch):
+    """The grammar's forced run sets the request back, with far more to read again than its window holds."""
+    save_causal(tmp_path, "mistral")
+    pipe, options = load(tmp_path, attention_cache_mb=BLOCK_MB * 3.01), {"max_new_tokens": 120, **form}
+    sizes = watch(monkeypatch, pipe.model)
+    assert pipe(prompt, **options) == load(tmp_path)(prompt, **options)
+    assert max(sizes) <= pipe.model._budget
 
 
 def test_drafts_give_way_to_the_budget(tiny_llama, kernels):

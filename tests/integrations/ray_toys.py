@@ -13,8 +13,9 @@ from modelyard.runtime.resources import default_threads
 
 @PIPELINES.register_module("witness", "witness")
 class Witness(Pipeline):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, ballast: int = 0) -> None:
         super().__init__()
+        self.ballast = ballast
         self.folder = Path(folder)
         self.log("loads", os.getpid())
 
@@ -28,7 +29,9 @@ class Witness(Pipeline):
             while not (self.folder / "go").exists():
                 time.sleep(0.05)
         self.log("runs", inputs)
-        return {"echo": inputs, "threads": default_threads(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        place = {"threads": default_threads(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        place["ballast"] = " " * self.ballast
+        return {"echo": inputs, "network": os.path.realpath("/proc/self/ns/net").rpartition("/")[2], **place}
 
     def log(self, name, value):
         with (self.folder / name).open("a") as file:
