@@ -39,7 +39,7 @@ def test_names(name, device):
     assert parse_device(name) == device
 
 
-@pytest.mark.parametrize("name", ["mps", "cuda:", "cuda:-1", "auto:1", 0, 1, False])
+@pytest.mark.parametrize("name", ["mps", "cuda:", "cuda:-1", "auto:1", -2, False])
 def test_other_names_are_refused(name):
     with pytest.raises(DeviceError, match="Choose auto, cpu, cuda"):
         parse_device(name)
