@@ -1,7 +1,9 @@
 """Continuous batching: requests join and leave a running batch between steps."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.prefixes import BLOCK_TOKENS, Prefixes
 from modelyard.generation.request import Request
 from modelyard.generation.scheduler import Scheduler
+from modelyard.generation.watching import CacheUse, Watcher
 from modelyard.runtime import cancellation
 from modelyard.runtime.process import Owner
 
@@ -42,6 +45,8 @@ class Engine:
         self._stepper: int | None = None  # the thread that owns the decoder and the running requests
         self._closed = False
         self._owner = Owner()
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.cache_use = self._measure_cache()  # as of the last step, so that any thread may read it
 
     @property
     def active(self) -> int:
@@ -61,6 +66,16 @@ class Engine:
                 self._end_turn()
         finally:
             self._end_turn()  # wherever Ctrl-C landed
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[Decoder]:
+        """The decoder, for a moment in which no step runs. Release any slot that you open in it."""
+        self._owner.check()
+        try:
+            self._await_turn(lambda: False)
+            yield self._decoder
+        finally:
+            self._end_turn()
 
     def cancel(self, request: Request) -> None:
         """Give up a request. It never waits for a step, because a dropped stream's finaliser may call it within one."""
@@ -113,6 +128,7 @@ class Engine:
                     self._fail_running(PipelineError(_CLOSED))
                     del self._decoder
                     self._prefixes = self._scheduler.drafts = self._scheduler.room = None
+                self.cache_use = self._measure_cache()
             except BaseException:
                 if self._scheduler.running:  # one may have lost its slot, and still be listed
                     self._fail_running(ModelError(_INTERRUPTED))
@@ -120,6 +136,10 @@ class Engine:
             finally:
                 self._stepper = None
                 self._turn.notify_all()
+
+    def _measure_cache(self) -> CacheUse:
+        room, prefixes = self._scheduler.room, self._prefixes
+        return CacheUse(room.budget, room.used, prefixes.size if prefixes else 0) if room else CacheUse()
 
     def _try_step(self) -> None:
         try:
@@ -159,6 +179,8 @@ class Engine:
                 logits = logits[rows + len(draft) :]
 
     def _start(self, request: Request, slot: Slot) -> None:
+        for watcher in self.watchers:
+            watcher.started(request)
         if self._scheduler.room:
             self._scheduler.room.foresee(slot, request.length)
         prefixes = None if request.scores_prompt else self._prefixes_for(request)
@@ -197,6 +219,8 @@ class Engine:
             parents = request.search.advance(logits)
         except Exception as error:  # one request's rules or numbers went wrong, and the others go on
             request.error, parents = error, []
+        for watcher in self.watchers:
+            watcher.advanced(request)
         if not parents:
             self._retire(request)
         elif len(parents) > 1 or len(request.slots) > 1:

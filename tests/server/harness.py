@@ -49,27 +49,38 @@ class Running:
 
     def connect(self, route, body, length=None):
         """A request on a bare socket, for a client that is to leave or to stall."""
-        address, content = httpx.URL(self.url), json.dumps(body).encode()
+        content = json.dumps(body).encode()
         head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        return self.send(f"{head}Content-Length: {length or len(content)}\r\n\r\n".encode() + content)
+
+    def send(self, data):
+        address = httpx.URL(self.url)
         connection = socket.create_connection((address.host, address.port), PATIENCE)
-        connection.sendall(f"{head}Content-Length: {length or len(content)}\r\n\r\n".encode() + content)
+        connection.sendall(data)
         return connection
+
+
+def rest(connection):
+    """All that comes until the server ends the connection."""
+    pieces = []
+    with contextlib.suppress(ConnectionError):
+        while piece := connection.recv(2**20):
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+def call_threads():
+    return sum(thread.name.startswith("modelyard") for thread in threading.enumerate())
 
 
 @contextlib.contextmanager
 def serving(*pipes, allow_no_key=False, **limits):
-    server = Server(create_app(pipes, limits=Limits(**limits), allow_no_key=allow_no_key))
-    with listen("127.0.0.1", 0, allow_no_key=False) as listener:
+    app = create_app(pipes, limits=(chosen := Limits(**limits)), allow_no_key=allow_no_key)
+    with listen("127.0.0.1", 0, allow_no_key=False) as listener, Server(listener, chosen.client_seconds) as server:
+        server.open(app)
         running = Running(url_of(listener))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            with running.http, running.openai:
-                yield running
-        finally:
-            server.should_exit = True
-            thread.join(PATIENCE)
-            assert not thread.is_alive()
+        with running.http, running.openai:
+            yield running
 
 
 def refusal(response, status=400):

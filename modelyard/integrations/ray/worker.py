@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from modelyard.config import read_config
-from modelyard.errors import ModelyardError, PipelineError
+from modelyard.errors import MachineError, ModelyardError
 from modelyard.integrations.ray.cluster import Placement, import_ray
 from modelyard.pipelines import Pipeline, build_pipeline
 from modelyard.registry import MODELS, PIPELINES, PREPROCESSORS
@@ -93,17 +93,21 @@ class Ledger:
 
     def hold(self, worker: str, work: bytes) -> int:
         """Returns how many workers have died holding that work."""
-        if worker in self._held:
-            self._deaths[self._held[worker]] += 1
+        self.bury(worker)
         self._held[worker] = work
         return self._deaths[work]
 
     def release(self, worker: str) -> None:
-        del self._held[worker]
+        self._held.pop(worker, None)
+
+    def bury(self, worker: str) -> None:
+        """Count its death now, for work that goes to another worker before this one has restarted."""
+        if worker in self._held:
+            self._deaths[self._held.pop(worker)] += 1
 
 
 class PipelineActor:
-    """`layout`, one of `layouts`, reads a table's inputs and writes their outcomes: results or ModelyardErrors."""
+    """`layout` reads a batch's inputs and writes their outcomes: results or ModelyardErrors."""
 
     def __init__(self, recipe: Recipe, placement: Placement, layout: Any, ledger: Any) -> None:
         self._pipe = _load(recipe, placement)
@@ -116,6 +120,10 @@ class PipelineActor:
 
     def __call__(self, batch: Any) -> Any:
         return self._layout.write(batch, self._run(self._layout.read(batch, arrays=self._arrays)))
+
+    def name(self) -> str:
+        """What the ledger knows it by."""
+        return str(self._id)
 
     def _run(self, inputs: list[Any]) -> list[Any]:
         """A batch that keeps killing its worker runs row by row, and a row that does so fails."""
@@ -130,7 +138,7 @@ class PipelineActor:
         self._ledger.release.remote(self._id)
         if len(inputs) > 1:
             return [outcome for value in inputs for outcome in self._run([value])]
-        return [PipelineError(f"The worker died {MAX_DEATHS} times on this input. It may need more memory.")]
+        return [MachineError(f"The worker died {MAX_DEATHS} times on this input. It may need more memory.")]
 
 
 def resolved_config(recipe: Recipe, placement: Placement) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from pydantic import PositiveInt
 
 from modelyard.generation.decoder import Feed, Logits
 from modelyard.graphs import Activation, Builder, Heads, Linear, Role, Value
-from modelyard.graphs.batch import FrameBatch, decoder_batch
+from modelyard.graphs.batch import FrameBatch, SingleBatch, decoder_batch
 from modelyard.graphs.graph import Array, Graph
+from modelyard.graphs.native.blocks import read_keys
 from modelyard.graphs.precision import Target
 from modelyard.models import Settings
 from modelyard.models.backends.onnx.cross_decoder import CrossDecoder
@@ -25,6 +26,10 @@ from modelyard.runtime.session import Session
 from modelyard.tasks import Tasks
 
 _EPSILON = 1e-5
+_ONE_THREAD = 2**18  # multiplications: OpenBLAS shares a larger product out
+
+_Reading = tuple[Logits, Array, list[Array]]
+"""Of one pass over known tokens: the logits, the queries to the encoder, and the keys of each aligned head."""
 
 
 class WhisperSettings(Settings):
@@ -79,14 +84,14 @@ class Whisper(SpeechGenerator, GraphGenerator):
         x = g.attention(g.linear(x, "q_proj", _keys(g, "k_proj"), "v_proj", bias=True), heads=heads)
         return g.linear(x, "out_proj", bias=True)
 
-    def encode(self, g: Builder, features: Value) -> Value:
+    def encode(self, g: Builder, features: Value, positions: Value | None = None) -> Value:
         s, g = self.settings, g.at("encoder")
         x = features
         for name, stride in (("conv1", 1), ("conv2", 2)):
             weight, bias = (g.constant(g.weight(f"{name}.{kind}"), name) for kind in ("weight", "bias"))
             x = g.activation(g.op("Conv", x.cast(weight.dtype), weight, bias, pads=[1, 1], strides=[stride]), "gelu")
-        x = g.op("Transpose", x, perm=[0, 2, 1], width=s.d_model) + g.constant(g.weight("embed_positions.weight"))
-        x = g.op("Flatten", x, axis=2)
+        places = g.embed(positions, "embed_positions") if positions else g.constant(g.weight("embed_positions.weight"))
+        x = g.op("Flatten", g.op("Transpose", x, perm=[0, 2, 1], width=s.d_model) + places, axis=2)
         for layer in range(s.encoder_layers):
             x = x + self.self_attention(g.at(f"layers.{layer}"), x, s.encoder_heads)
             x = x + self.mlp(g.at(f"layers.{layer}"), x)
@@ -121,21 +126,29 @@ class Whisper(SpeechGenerator, GraphGenerator):
     def recipes(self, options: ExportOptions) -> Mapping[str, GraphRecipe]:
         s, frames, heads = self.settings, self.settings.max_source_positions, self.settings.decoder_heads
 
+        def windows(graph: Graph, target: Target) -> tuple[FrameBatch, int | str]:
+            """A native graph takes one window, which may leave frames out. A portable one takes whole windows."""
+            return (SingleBatch(graph), "frames") if target.kernels == "native" else (FrameBatch(graph, frames), frames)
+
         def encoder(graph: Graph, weights: Weights, target: Target) -> None:
-            batch = FrameBatch(graph, frames)
-            features = graph.input("input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames])
-            encoded = self.encode(Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND), features)
-            graph.output("hidden_states", batch.pad(encoded), ["batch", frames, s.d_model])
+            (batch, length), whole = windows(graph, target), target.kernels != "native"
+            features = graph.input(
+                "input_features", np.float32, ["batch", s.num_mel_bins, 2 * frames if whole else "steps"]
+            )
+            positions = None if whole else graph.input("positions", np.int64, [length])
+            encoded = self.encode(Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND), features, positions)
+            graph.output("hidden_states", batch.pad(encoded), ["batch", length, s.d_model])
 
         def memory(graph: Graph, weights: Weights, target: Target) -> None:
-            g = Builder(FrameBatch(graph, frames), weights, target).at(role=Role.COMPUTE_BOUND)
-            encoded = graph.input("hidden_states", target.dtype(), ["batch", frames, s.d_model])
+            batch, length = windows(graph, target)
+            g = Builder(batch, weights, target).at(role=Role.COMPUTE_BOUND)
+            encoded = graph.input("hidden_states", target.dtype(), ["batch", length, s.d_model])
+            shape = graph.ints([*((-1, frames) if length == frames else (1, -1)), heads.count, heads.size])
             for name, x in self.memory(g, graph.op("Flatten", encoded, axis=2, width=s.d_model)).items():
-                apart = graph.op(
-                    "Reshape", x.cast(target.cache_dtype), graph.ints([-1, frames, heads.count, heads.size])
+                by_head = graph.op(
+                    "Transpose", graph.op("Reshape", x.cast(target.cache_dtype), shape), perm=[0, 2, 1, 3]
                 )
-                by_head = graph.op("Transpose", apart, perm=[0, 2, 1, 3])
-                graph.output(name, by_head, ["batch", heads.count, frames, heads.size])
+                graph.output(name, by_head, ["batch", heads.count, length, heads.size])
 
         def decoder(graph: Graph, weights: Weights, target: Target) -> None:
             batch = decoder_batch(graph, target)
@@ -146,34 +159,62 @@ class Whisper(SpeechGenerator, GraphGenerator):
         return {"encoder": encoder, "memory": memory, "decoder": decoder}
 
     def hidden_states(self, features: Array) -> Array:
-        (states,) = self._session("encoder").run({"input_features": features[None]})
+        return self.brief_states(features, np.arange(self.settings.max_source_positions))
+
+    def brief_states(self, features: Array, positions: Array) -> Array:
+        feeds = {"input_features": features[None]}
+        if self.kernels == "native":  # every frame of padding has the same features, so any of them will do
+            feeds = {"input_features": features[None, :, : 2 * len(positions)], "positions": positions}
+        (states,) = self._session("encoder").run(feeds)
         check_finite(states)
         encoded: Array = states[0]
         return encoded
 
     def alignment(self, hidden_states: Array, tokens: Sequence[int]) -> tuple[Array, Logits]:
-        memory, heads = self._session("memory"), self.settings.decoder_heads
-        cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
-        logits, queries = self._read(tokens, hidden_states, cross)
+        heads, read = self.settings.decoder_heads, self._read_paged if self.kernels == "native" else self._read_whole
+        logits, queries, keys = read(hidden_states, tokens)
         queries = queries.reshape(len(tokens), -1, heads.count, heads.size).astype(np.float32) * heads.score_scale
-        scores = [queries[:, layer, head] @ cross[f"cross.{layer}.key"][0, head].T for layer, head in self._aligned]
-        return np.stack(scores), logits
+        pairs = zip(self._aligned, keys, strict=True)
+        return np.stack([_scores(queries[:, layer, head], own) for (layer, head), own in pairs]), logits
 
-    def _read(self, tokens: Sequence[int], hidden_states: Array, cross: Mapping[str, Array]) -> list[Array]:
-        """The logits and the queries to the encoder, in one pass and apart from the engine."""
-        session = self._session("decoder")
-        if self.kernels == "native":
-            decoder = PagedDecoder(session, self._budget, lambda _: [[tensor[0] for tensor in cross.values()]])
-            queries = np.empty((len(tokens), session.outputs["cross_queries"].shape[1]), np.float32)
-            feed = Feed(decoder.open([hidden_states])[0], tokens, len(tokens))
-            return [decoder.step([feed], {"cross_queries": queries}), queries]
+    def logits_in_parts(self, hidden_states: Array, token: int, parts: Sequence[range]) -> Logits:
+        if self.kernels != "native":  # a portable graph attends to whole windows alone
+            return super().logits_in_parts(hidden_states, token, parts)
+        [cross] = _encode(self._session("memory"), [hidden_states])
+
+        def encode(sources: Sequence[range]) -> Iterator[list[Array]]:
+            return ([tensor[:, part.start : part.stop] for tensor in cross] for part in sources)
+
+        decoder = PagedDecoder(self._session("decoder"), self._budget, encode)
+        return decoder.step([Feed(slot, [token], 1) for slot in decoder.open(parts)])
+
+    def _read_paged(self, hidden_states: Array, tokens: Sequence[int]) -> _Reading:
+        """The engine has just decoded this window, so as a rule it still holds the window's keys and values."""
+        heads, dtype = self.settings.decoder_heads, self._session("memory").outputs["cross.0.key"].dtype
+        queries = np.empty((len(tokens), self._session("decoder").outputs["cross_queries"].shape[1]), np.float32)
+        with self.engine.between_steps() as shared:
+            held = isinstance(shared, PagedDecoder) and shared.can_reread(hidden_states, len(tokens))
+            decoder: Any = shared if held else self.new_decoder()
+            [slot] = decoder.open([hidden_states])
+            try:
+                logits = decoder.step([Feed(slot, tokens, len(tokens))], {"cross_queries": queries})
+                cache = decoder.lanes[0].pool.array
+                keys = [read_keys(cache, slot.source.blocks, heads, dtype, *each) for each in self._aligned]
+            finally:
+                decoder.release(slot)
+        return logits, queries, [own[: len(hidden_states)] for own in keys]
+
+    def _read_whole(self, hidden_states: Array, tokens: Sequence[int]) -> _Reading:
+        memory, session = self._session("memory"), self._session("decoder")
+        cross = dict(zip(memory.outputs, memory.run({"hidden_states": hidden_states[None]}), strict=True))
         feeds = {**cross, "input_ids": np.array([tokens], np.int64)}
         for name, (dtype, shape) in session.inputs.items():
             if name.startswith("past."):
                 feeds[name] = np.zeros((1, shape[1], len(tokens), shape[3]), dtype)
         feeds["past_lengths"] = feeds["source_indices"] = np.zeros(1, np.int32)
         feeds["input_lengths"] = feeds["logit_counts"] = np.array([len(tokens)], np.int32)
-        return session.run(feeds, ["logits", "cross_queries"])
+        logits, queries = session.run(feeds, ["logits", "cross_queries"])
+        return logits, queries, [cross[f"cross.{layer}.key"][0, head] for layer, head in self._aligned]
 
     @property
     def _aligned(self) -> list[tuple[int, int]]:
@@ -193,6 +234,12 @@ class Whisper(SpeechGenerator, GraphGenerator):
 def _keys(g: Builder, name: str) -> Linear:
     """Keys alone have no bias."""
     return Linear(name, g.weight(f"{name}.weight"))
+
+
+def _scores(queries: Array, keys: Array) -> Array:
+    """In small products, since a large one would wake NumPy's threads, which then spin beside the model's."""
+    queries, keys, step = np.ascontiguousarray(queries), keys.astype(np.float32), max(_ONE_THREAD // queries.size, 1)
+    return np.concatenate([queries @ keys[start : start + step].T for start in range(0, len(keys), step)], axis=1)
 
 
 def _encode(memory: Session, sources: Sequence[Array]) -> Iterator[list[Array]]:

@@ -82,6 +82,12 @@ class PagedDecoder:
         total = sum(whole.blocks_for(len(context)) for context in sources.values()) * whole.pool.block_bytes
         return total + sum(lane.needed(claims, blocks) for lane, blocks in zip(self.lanes, known, strict=False))
 
+    def can_reread(self, context: Sized, length: int) -> bool:
+        """Whether it still holds this source, and has free blocks for a sequence of `length` tokens."""
+        source, lane = self._sources.get(id(context)), self.lanes[0]
+        room = self.used + lane.blocks_for(length) * lane.pool.block_bytes <= self.budget
+        return bool(source and source.blocks) and room
+
     def open(self, contexts: Sequence[Any]) -> list[Chain]:
         sources = [None if each is None else self._sources.setdefault(id(each), Source(each)) for each in contexts]
         return [self._opened(Chain(source, [Track() for _ in self.lanes])) for source in sources]

@@ -1,5 +1,6 @@
 """A window's tokens, as stretches of text with their times. A word's come from where the decoder looks meanwhile."""
 
+import functools
 import statistics
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -10,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelyard.generation.decoder import Logits
-from modelyard.generation.search import log_softmax
 from modelyard.pipelines.tasks.speech.attempts import Attempt, Controls, Writer
 from modelyard.preprocessors.audio import FRAME, RATE, Window
 
-_LONGEST_USUAL_WORD = 35  # frames
+_LONGEST_USUAL_WORD, _EARLY = 35, 15  # frames
 
 
 class Word(TypedDict):
@@ -28,6 +28,7 @@ class Segment(TypedDict):
     start: float
     end: float
     text: str
+    language: str | None  # None from a model that does not tell
     token_ids: list[int]
     temperature: float
     avg_logprob: float
@@ -48,9 +49,9 @@ def spans_of(tokens: Sequence[int], controls: Controls) -> list[Span]:
     spans, start = [], 0
     text: list[int] = []
     for token in tokens:
-        if token < controls.end:
+        if controls.is_text(token):
             text.append(token)
-        elif token >= controls.first_time:
+        elif token in controls.times:
             frame = token - controls.first_time
             if text:
                 spans.append(Span(start, frame, text))
@@ -58,11 +59,12 @@ def spans_of(tokens: Sequence[int], controls: Controls) -> list[Span]:
     return [*spans, Span(start, None, text)] if text else spans
 
 
-def segment_of(span: Span, text: str, window: Window, attempt: Attempt, no_speech: float) -> Segment:
+def segment_of(span: Span, text: str, window: Window, attempt: Attempt, language: str, no_speech: float) -> Segment:
     return {
-        "start": _seconds(window, span.start),
-        "end": _seconds(window, span.end),
+        "start": seconds_at(window, span.start),
+        "end": seconds_at(window, span.end),
         "text": text,
+        "language": language,
         "token_ids": span.tokens,
         "temperature": attempt.temperature,
         "avg_logprob": attempt.avg_logprob,
@@ -77,18 +79,14 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
     for segment in segments:
         groups.append(split_words(segment["token_ids"], writer.tokenizer.decode, len(text), spaced=spaced))
         text += segment["token_ids"]
-    prompt = writer.controls.prompt(language, translate=writer.options.translate, timestamps=False)
-    scores, logits = writer.model.alignment(states, prompt + text)
-    first, frames = len(prompt) - 1, len(window.samples) // FRAME
-    starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
-    time_words([word for group in groups for word in group], text, starts, logits[first:-1, : writer.controls.end])
+    align([word for group in groups for word in group], text, window, writer, states, language)
 
     for segment, group in zip(segments, groups, strict=True):
         segment["words"] = words = [
             Word(
                 word=word.text.strip(),
-                start=_seconds(window, word.start),
-                end=_seconds(window, word.end),
+                start=seconds_at(window, word.start),
+                end=seconds_at(window, word.end),
                 probability=word.probability,
             )
             for word in group
@@ -96,7 +94,21 @@ def add_words(segments: Sequence[Segment], window: Window, writer: Writer, state
         segment["start"], segment["end"] = words[0]["start"], words[-1]["end"]
 
 
-def _seconds(window: Window, frame: int | None) -> float:
+def align(
+    words: Sequence["Spoken"], text: list[int], window: Window, writer: Writer, states: Any, language: str
+) -> None:
+    """Give times to the words of `text`, which is all that was said in `window`."""
+    prompt = writer.controls.prompt(language, translate=writer.options.translate, timestamps=False)
+    scores, logits = writer.model.alignment(states, prompt + text)
+    first, frames = len(prompt) - 1, len(window.samples) // FRAME
+    starts = token_starts(scores[..., :frames], first, writer.model.settings.median_filter_width)
+    time_words(words, text, starts, writer.controls.only_text(logits[first:-1]))
+    pauses = window.pauses()
+    for word in words:
+        word.leave_out(pauses)
+
+
+def seconds_at(window: Window, frame: int | None) -> float:
     """A time in the recording, in whole milliseconds, and never past the window's end."""
     place = len(window.samples) if frame is None else min(frame * FRAME, len(window.samples))
     return (window.offset + place) * 1000 // RATE / 1000
@@ -111,6 +123,19 @@ class Spoken:
     start: int = 0
     end: int = 0
     probability: float = 0
+
+    def leave_out(self, pauses: Sequence[range]) -> None:
+        """No word holds a pause. It lies on the side that has more of its time, given that the path runs early.
+
+        One that lies wholly within a pause stays, since a quiet voice beside a loud one passes for a pause.
+        """
+        for pause in pauses:
+            before, after = pause.start - self.start, self.end - pause.stop
+            if pause.start < self.end and self.start < pause.stop and max(before, after) > 0:
+                if before < after + _EARLY:
+                    self.start = min(pause.stop, self.end - 1)
+                else:
+                    self.end = pause.start
 
 
 def split_words(
@@ -135,7 +160,7 @@ def split_words(
 
 def time_words(words: Sequence[Spoken], tokens: Sequence[int], starts: Sequence[int], logits: Logits) -> None:
     """`starts` has the frame at which each token begins, and one more for the end. `logits` predict each token."""
-    probabilities = np.exp(log_softmax(logits)[np.arange(len(tokens)), tokens])
+    probabilities = np.array([_softmax(row)[token] for row, token in zip(logits, tokens, strict=True)])
     for word in words:
         word.start, word.end = starts[word.tokens.start], starts[word.tokens.stop]
         word.probability = float(probabilities[word.tokens].mean())
@@ -152,13 +177,23 @@ def time_words(words: Sequence[Spoken], tokens: Sequence[int], starts: Sequence[
 
 def token_starts(scores: NDArray[np.float32], skipped: int, smoothing: int) -> list[int]:
     """From attention scores, [heads, tokens, frames], the frame at which each token but the first `skipped` begins."""
-    weights = np.exp(log_softmax(scores))
-    weights = (weights - weights.mean(axis=1, keepdims=True)) / (weights.std(axis=1, keepdims=True) + 1e-12)
-    half = smoothing // 2
-    total = np.zeros(weights[0, skipped:].shape)
-    for head in np.pad(weights[:, skipped:], [(0, 0), (0, 0), (half, half)], "reflect"):
-        total += np.sort(np.lib.stride_tricks.sliding_window_view(head, 2 * half + 1, axis=1))[..., half]
-    return cheapest_path(-total)
+    total = np.zeros(scores[0, skipped:].shape, np.float32)
+    for head in scores:  # one at a time fits in the processor's cache
+        weights = _softmax(head)
+        weights = (weights - weights.mean(axis=0)) / (weights.std(axis=0) + 1e-12)
+        total += median_filter(weights[skipped:], smoothing // 2)
+    return cheapest_path(-total.astype(np.float64))
+
+
+def median_filter(rows: NDArray[np.float32], half: int) -> NDArray[np.float32]:
+    """The median of each value and `half` on either side. A bubble sort of whole arrays is quicker than many sorts."""
+    padded = np.pad(rows, [(0, 0), (half, half)], "reflect")
+    values = [padded[:, shift : shift + rows.shape[1]] for shift in range(2 * half + 1)]
+    for _ in range(half):  # each pass takes out the largest
+        largest = values.pop()
+        for place, other in enumerate(values):
+            values[place], largest = np.minimum(largest, other), np.maximum(largest, other)
+    return functools.reduce(np.maximum, values)
 
 
 def cheapest_path(cost: NDArray[np.float64]) -> list[int]:
@@ -181,6 +216,12 @@ def cheapest_path(cost: NDArray[np.float64]) -> list[int]:
         if column and totals[row - 1, column - 1] < totals[row - 1, column]:
             column -= 1
     return starts[::-1]
+
+
+def _softmax(scores: NDArray[np.float32]) -> NDArray[np.float32]:
+    powers: NDArray[np.float32] = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    powers /= powers.sum(axis=-1, keepdims=True)
+    return powers
 
 
 def _is_punctuation(text: str) -> bool:

@@ -37,7 +37,7 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
     yield Check("token ids", real == reference.tokenizer(list(reference.texts), add_special_tokens=False)["input_ids"])
 
     size, whisper = log_mel.chunk_length * RATE, reference.load("AutoModelForSpeechSeq2Seq")
-    clips = [pipe.preprocessor(each).head(size) for each in reference.files] or [_hum(size)]
+    clips = [pipe.preprocessor(each).head(size) for each in reference.files] or [hum(size)]
     clips.append(clips[0][:_CLIP])
     with reference.running():
         extract = reference.transformers.WhisperFeatureExtractor.from_pretrained(reference.folder)
@@ -70,14 +70,14 @@ def compare_speech(pipe: Any, reference: Reference) -> Iterator[Check]:
         tokens = [token for segment in pipe(clips[-1], **_PLAINLY)["segments"] for token in segment["token_ids"]][:32]
         logits = theirs([prompt + tokens], -1)[0][len(prompt) : -1]
         logits[:, list(model.generation_defaults.get("suppress_tokens", ()))] = -np.inf
-        misses = (logits[:, : controls.end].argmax(axis=1) != tokens[1:]).sum()
+        misses = (controls.only_text(logits.copy()).argmax(axis=1) != tokens[1:]).sum()
         return bool(misses <= 1 + (1 - reference.tolerance.agreement) * len(tokens))
 
     if len(steps_of(pipe.preprocessor)) == 1:
         yield Check.equal("transcript", transcribes_alike, True)
 
 
-def _hum(size: int) -> Samples:
+def hum(size: int) -> Samples:
     """The harmonics of a wavering voice, in syllables, over noise that reaches every band."""
     seconds = np.arange(size) / RATE
     phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * seconds)) / RATE
