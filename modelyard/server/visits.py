@@ -44,6 +44,8 @@ class Visit:
         with queue.lock:
             more = 0 if self._ended else max(0, min(places, queue.limit) - self._places)
             if queue.taken + more > queue.limit:
+                queue.taken -= self._places  # now, or requests that are being refused would keep each other out
+                self._places = 0
                 raise queue.refusal()
             queue.taken += more
             self._places += more
