@@ -146,6 +146,14 @@ def test_what_would_rewind_a_state_is_refused(tmp_path, tiny_llama, model_type):
         load(tiny_llama, draft_model=tmp_path)
 
 
+@pytest.mark.parametrize("normalised", [False, True])
+def test_rounded_experts_keep_their_shares(tmp_path, kernels, normalised):
+    sizes, ids = {"moe_intermediate_size": 64, "num_experts_per_tok": 1, "num_hidden_layers": 1}, random_tokens(70)
+    expected = reference_logits(save_causal(tmp_path, "qwen3_moe", norm_topk_prob=normalised, **sizes), ids)
+    errors = np.abs(load(tmp_path, precision="int8", kernels=kernels).model.logits(ids) - expected).mean(axis=1)
+    assert np.median(errors) < 0.04
+
+
 def test_a_token_reads_only_the_experts_that_it_chooses(tmp_path, kernels):
     spoiled = []
     for expert in range(4):

@@ -21,8 +21,9 @@ def mix_experts(x: Value, scores: Value, experts: Experts, name: str, target: Ta
     }
     settings |= {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0}
     inputs: list[Value | None] = [x.cast(dtype), scores.cast(dtype)]
-    # Blocks must fill the rows evenly. The published models' do.
-    quantised = bits and not any(width % BLOCK_SIZES[bits] for width in (x.width or 0, experts.inner_width))
+    # On the CPU, QMoE always normalises. And blocks must fill the rows evenly. The published models meet both.
+    even = bits and not any(width % BLOCK_SIZES[bits] for width in (x.width or 0, experts.inner_width))
+    quantised = even and experts.routing.normalised
     for matrices in (inner, downs()):
         if bits and quantised:
             inputs += [*_blocks(graph, matrices, bits, dtype, name), None]
