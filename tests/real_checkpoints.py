@@ -23,6 +23,7 @@ REAL = {
     "roberta": "deepset/roberta-base-squad2",
     "t5": "google-t5/t5-small",
     "vit": "google/vit-base-patch16-224",
+    "wav2vec2": "facebook/wav2vec2-base-960h",
     "whisper": "openai/whisper-tiny",
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
 }

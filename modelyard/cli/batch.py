@@ -61,8 +61,8 @@ def run_file(
     if any(written.exists() and written.samefile(path) for written in (results.path, results.manifest.path)):
         raise ConfigError(f"{path} is both the input and the output. Choose another --output.")
 
+    rows = InputFile(path, wanted)
     with results.locked():
-        rows = InputFile(path, wanted)
         rows = replace(rows, header=_header(rows, results) if header is None else header)
         source: dict[str, Any] = {"sha256": _digest(path), "column": wanted.column, "chat": chat}
         source |= {} if rows.header == FIRST_ROW else {"header": rows.header}

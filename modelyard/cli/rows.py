@@ -47,13 +47,15 @@ class InputFile:
     wanted: Wanted
     header: int = FIRST_ROW
 
-    def __iter__(self) -> Iterator[Row]:
+    def __post_init__(self) -> None:
         if self._suffix not in (*_TEXT, *_JSON, *_DELIMITERS):
             suffixes = ", ".join(filter(None, (*_TEXT, *_JSON, *_DELIMITERS)))
             raise InputError(
                 f"Cannot tell how to read {self.path} as a list of inputs. Convert it or rename it to one of: "
                 f"{suffixes}. If it is itself the input, leave out --input."
             )
+
+    def __iter__(self) -> Iterator[Row]:
         with self._lines() as lines:
             if self._suffix in _DELIMITERS:
                 yield from self._table(lines)

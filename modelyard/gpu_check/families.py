@@ -71,6 +71,7 @@ def _basics(g: Builder, tokens: Value) -> Iterator[Value]:
     yield g.rms_norm(x, "head_norm", 1e-5, head_size=32)
     yield from (g.activation(x, kind) for kind in get_args(Activation))
     yield from (g.op(op, x) for op in ("Tanh", "Sigmoid"))
+    yield g.op("Sqrt", x * x + 1)
     yield from (g.first(x), g.last(x, 7), g.mean(x * x), _features(g, g.previous(tokens, 0)))
     yield g.op("Gather", g.constant(noise("positions", _POSITIONS, 16)), g.positions_after(1))
 

@@ -88,7 +88,8 @@ def _library(name: str, on_windows: str) -> ctypes.CDLL | None:
 
 def _call(function: str, *arguments: object) -> None:
     driver = _driver()
-    assert driver is not None
+    if driver is None:
+        raise DeviceError("There is no NVIDIA driver.")
     if code := getattr(driver, function)(*arguments):
         text = ctypes.c_char_p()
         driver.cuGetErrorString(code, ctypes.byref(text))

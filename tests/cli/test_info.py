@@ -89,7 +89,7 @@ def test_it_gives_the_reason_why_not(changes, gone, reason, cli, tiny_llama, tmp
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     if gone:
         config.with_name(gone).unlink()
-    status, out, err = cli("info", "model")
+    status, out, err = cli("info", "model", "--set", "precision=int8")
     assert (status, out) == (1, "")
     assert reason in err
 

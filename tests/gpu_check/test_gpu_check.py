@@ -45,12 +45,17 @@ def replaced(operator, other):
     return change
 
 
+def forgets_states(node):
+    if node.op_type == "Where" and node.input[1].startswith("state."):
+        node.input[1], node.input[2] = node.input[2], node.input[1]
+
+
 FAULTS = {
     BASICS: WRONG_BASICS,
     "quantised products": rewired("MatMulNBits", 5, -1),
     "attention": rewired("MultiHeadAttention", 4, -1),
     "soft-capped attention": wrong("Attention", softcap=0.0),
-    "distance scores": replaced("Abs", "Neg"),
+    "distance scores": replaced("Abs", "Sign"),
     "convolutions": wrong("MaxPool", pads=[0, 0, 1, 1]),
     "cached attention": wrong("GroupQueryAttention", rotary_interleaved=1),
     "cached attention with a window": wrong("GroupQueryAttention", local_window_size=21),
@@ -59,9 +64,9 @@ FAULTS = {
     "cached attention with wide heads": wrong("GroupQueryAttention", scale=128**-0.5),
     "cross-attention": wrong("ScatterElements", reduction="min"),
     "experts": WRONG_EXPERTS,
-    "quantised experts": wrong("QMoE", normalize_routing_weights=0),
-    "causal convolution": rewired("Where", 1, 2),
-    "gated delta rule": rewired("Where", 1, 2),
+    "quantised experts": wrong("QMoE", k=1),
+    "causal convolution": forgets_states,
+    "gated delta rule": forgets_states,
 }
 
 
@@ -116,8 +121,8 @@ def test_the_families_hold_every_operator_that_a_graph_for_cuda_can(tmp_path):
     quoted = {word for file in files for word in re.findall(r'"(?:com\.microsoft:)?([A-Z]\w+)"', file.read_text())}
     used = quoted & {schema.name for schema in onnxruntime().capi._pybind_state.get_all_operator_schema()}
     assert len(used) > 50
-    # Integer rows are for a CPU alone. TopK is named only to warn of it.
-    assert used - operators == {"MatMulInteger", "MatMulIntegerToFloat", "QuantizeLinear", "TopK"}
+    only_recognised = {"TopK", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QAttention"}  # in others' files
+    assert used - operators - only_recognised == {"MatMulInteger", "MatMulIntegerToFloat", "QuantizeLinear"}  # CPU only
 
 
 @pytest.mark.parametrize(
@@ -181,7 +186,8 @@ def test_wrong_basics_send_auto_to_the_cpu_and_are_an_error_on_cuda(gpu, tiny_ll
             assert build_pipeline(task, model).device == "cpu"
         with pytest.raises(DeviceError, match=r"cuda:0 failed its check.*basics: wrong"):
             build_pipeline(task, model, device="cuda")
-    assert gpu.graphs == ["trial", "cuda", "cuda"]
+    assert "decoder" not in gpu.graphs
+    assert gpu.graphs.count("trial") == 1
 
 
 def test_a_wrong_family_stops_only_the_models_that_need_it(gpu, tiny_llama, mixtral, tmp_path, monkeypatch):

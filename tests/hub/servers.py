@@ -118,6 +118,8 @@ class HuggingFaceHub(Hub):
             return _json(200, {"id": repo_id, "sha": commit_of(files), "siblings": [{"rfilename": f} for f in files]})
         if repo_id in self.gated:
             return Reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if name not in files:
+            return Reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit_of(files)})
         headers = {"X-Repo-Commit": commit_of(files), "ETag": f'"{_sha256(files[name])}"'}
         return self._send_file(request, name, files[name], headers)
 

@@ -138,7 +138,7 @@ def test_checkpoints_that_do_not_fit_are_refused(checkpoint, tmp_path, tiny_llam
         ("dinov2", "preprocessor_config.json", {"do_center_crop": False}, "one known size"),
     ]:
         with pytest.raises(ModelError, match=message):
-            load(CLASSIFY, edited(checkpoint(kind), tmp_path, name, **changes))
+            load(CLASSIFY, edited(checkpoint(kind), tmp_path, name, **changes), backend="onnx")
     with pytest.raises(InputError, match=r"\[3, 32, 32\], and these are \[3, 40, 40\]"):
         load(CLASSIFY, edited(checkpoint("vit"), tmp_path, "preprocessor_config.json", size=40))(IMAGES[0])
 

@@ -130,7 +130,7 @@ def test_a_setting_that_the_graph_would_not_honour_is_refused(tmp_path, settings
     save_bart(tmp_path)
     edit_json(tmp_path / "config.json", **settings)
     with pytest.raises(ModelError, match=message):
-        load(TEXT2TEXT, tmp_path)
+        load(TEXT2TEXT, tmp_path, backend="onnx")
 
 
 @pytest.mark.parametrize("model_type", ["bart", "marian"])

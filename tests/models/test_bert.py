@@ -63,7 +63,7 @@ def test_a_setting_that_the_graph_would_not_honour_is_refused(tmp_path, settings
     save_bert(tmp_path)
     edit_json(tmp_path / "config.json", **settings)
     with pytest.raises(ModelError, match=message):
-        load(FEATURES, tmp_path)
+        load(FEATURES, tmp_path, backend="onnx")
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_setting_that_the_graph_would_not_honour_is_refused(tmp_path, settings
     save_t5(tmp_path)
     edit_json(tmp_path / "config.json", **settings)
     with pytest.raises(ModelError, match=message):
-        load(TEXT2TEXT, tmp_path)
+        load(TEXT2TEXT, tmp_path, backend="onnx")
 
 
 @pytest.mark.parametrize(("precision", "most_kl"), [("fp16", 1e-4), ("int8", 1e-3), ("int4", 0.1)])

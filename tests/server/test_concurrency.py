@@ -37,7 +37,7 @@ def test_a_long_prompt_is_read_between_the_tokens_of_a_stream(server, writer, po
     with Hold(writer.model.engine._decoder, "step") as hold:
         stream = pool.submit(server.post, "completions", model=WRITER, prompt="fox", max_tokens=300, stream=True)
         eventually(lambda: hold.seen)
-        long = pool.submit(server.post, "completions", model=WRITER, prompt="z" * 2000, max_tokens=1)
+        long = pool.submit(server.post, "completions", model=WRITER, prompt="unread " + "z" * 2000, max_tokens=1)
         eventually(lambda: waiting(writer) == 2)
         hold.released.set()
         assert long.result().json()["usage"]["prompt_tokens"] > 2000

@@ -45,6 +45,7 @@ def test_every_route_with_a_body_is_tried(api):
     assert {path for path, methods in api.raw_schema["paths"].items() if "post" in methods} == MODELS.keys()
 
 
+@pytest.mark.filterwarnings("ignore:initial_prompt has")
 @pytest.mark.parametrize("mode", GenerationMode)
 @pytest.mark.parametrize("path", MODELS)
 def test_answers_fit_the_description(api, path, mode):

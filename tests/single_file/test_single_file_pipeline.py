@@ -213,4 +213,4 @@ def test_the_manual_runs_as_it_is_written(tmp_path):
 
     run_python(command.format(writing), cwd=tmp_path)
     for program in bare + alone, piped, command.format(running):
-        assert "This short recording was made by a computer" in run_python(program, cwd=tmp_path)
+        assert "This short recording was made by a computer" in " ".join(run_python(program, cwd=tmp_path).split())

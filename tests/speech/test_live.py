@@ -135,7 +135,7 @@ def test_cancelling_does_not_wait_for_a_source_that_has_stalled(live, full_lengt
     async def listen():
         chunks = full_length.astream_generate(blocks(), live=True)
         assert (await anext(chunks))["pending"] == "1"
-        before = {thread for thread in threading.enumerate() if thread.name == "modelyard_0"}
+        before = {thread for thread in threading.enumerate() if thread.name == "modelyard worker"}
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(chunks), 0.05)
         return before

@@ -66,7 +66,7 @@ class PagedDecoder:
 
     def reset(self) -> None:
         self.lanes = lanes_of(self._session, self.budget)
-        self.longest_rewind = min(lane.longest_rewind for lane in self.lanes)
+        self.longest_rewind = min((lane.longest_rewind for lane in self.lanes), default=math.inf)
         self._sources: dict[int, Source] = {}
         self._open = 0
         self._binding = self._session.bind()
@@ -78,8 +78,8 @@ class PagedDecoder:
 
     def needed(self, claims: Sequence[Claim]) -> int:
         sources = {id(claim.context): claim.context for claim in claims if claim.context is not None}
-        whole, known = self.lanes[0], zip(*map(self._known_blocks, claims), strict=True)
-        total = sum(whole.blocks_for(len(context)) for context in sources.values()) * whole.pool.block_bytes
+        known = zip(*map(self._known_blocks, claims), strict=True)
+        total = sum(self.lanes[0].blocks_for(len(each)) * self.lanes[0].pool.block_bytes for each in sources.values())
         return total + sum(lane.needed(claims, blocks) for lane, blocks in zip(self.lanes, known, strict=False))
 
     def can_reread(self, context: Sized, length: int) -> bool:
