@@ -1,19 +1,23 @@
 """Checks a pipeline's model by its protocol, and then runs the checks that its task declares."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from modelyard.config import FolderConfig
 from modelyard.errors import ConfigError
+from modelyard.graphs.graph import Array
 from modelyard.models import Encoder, Generator, Model, Seq2Seq, TextEncoder
 from modelyard.models.adapted import merged_copy
 from modelyard.models.backends.pytorch.auto_models import TransformersEncoder, torch_twin
 from modelyard.models.backends.pytorch.placement import import_torch
 from modelyard.models.source import open_source
 from modelyard.pipelines import Check, Pipeline, Reference
+from modelyard.pipelines.checks import Tolerance
 from modelyard.pipelines.reference import logits_of
 from modelyard.preprocessors import Preprocessor, TextPreprocessor, Tokenizer
 from modelyard.preprocessors.base import steps_of
@@ -31,6 +35,9 @@ TEXTS = (
 )
 MAX_RECORDINGS = 4
 MAX_IMAGES = 64
+_NEAR_MISS = 1e-3  # of the largest value
+
+Outputs = Callable[[], Sequence[Array]]
 
 
 def verify(
@@ -89,7 +96,8 @@ def _model_checks(model: Any, text: Any, theirs: Reference) -> Iterator[Check]:
         encoder = theirs.load(TransformersEncoder.auto_class(model.checkpoint_config) or "AutoModel")
         encoder = encoder.get_encoder() if encoder.config.is_encoder_decoder else encoder
         for name, rows in theirs.token_batches(real, model.vocabulary_size, model.max_input_tokens).items():
-            yield theirs.compare(name, partial(model, rows), theirs.per_token(encoder, "last_hidden_state", rows))
+            expected = partial(theirs.per_token, encoder, "last_hidden_state", rows)
+            yield _compare(name, partial(model, rows), expected, encoder, theirs.tolerance)
         return
 
     limit = min(model.max_positions, model.max_input_tokens) if isinstance(model, Seq2Seq) else model.max_positions
@@ -97,12 +105,13 @@ def _model_checks(model: Any, text: Any, theirs: Reference) -> Iterator[Check]:
         sources: Sequence[Any] = [None] * len(rows)
         if isinstance(model, Seq2Seq):
             sources, rows = rows, [[model.start_token, *row[:-1]] for row in rows]
-            expected = theirs.per_token(
-                theirs.load("AutoModelForSeq2SeqLM"), "logits", rows, "decoder_", sources=sources
-            )
+            module = theirs.load("AutoModelForSeq2SeqLM")
+            expected = partial(theirs.per_token, module, "logits", rows, "decoder_", sources=sources)
         else:
-            expected = theirs.per_token(theirs.load("AutoModelForCausalLM"), "logits", rows)
-        yield theirs.compare(name, partial(logits_of, model, name, rows, sources), expected, logits=True)
+            module = theirs.load("AutoModelForCausalLM")
+            expected = partial(theirs.per_token, module, "logits", rows)
+        ours = partial(logits_of, model, name, rows, sources)
+        yield _compare(name, ours, expected, module, theirs.tolerance, logits=True)
 
 
 def _head_checks(model: TextEncoder, tokenizer: Tokenizer, theirs: Reference) -> Iterator[Check]:
@@ -111,11 +120,30 @@ def _head_checks(model: TextEncoder, tokenizer: Tokenizer, theirs: Reference) ->
     headed = theirs.load(twin.auto_class(model.checkpoint_config) or "")
     real, special = [tokenizer.split(text).ids for text in theirs.texts], set(tokenizer.special_ids.values())
     room = model.max_input_tokens - len(before + after)
+
+    def read(rows: Sequence[list[int]]) -> list[Array]:
+        with theirs.running():
+            return [twin.read(headed(import_torch().tensor([row])))[0].numpy() for row in rows]
+
     for name, batch in theirs.token_batches(real, model.vocabulary_size, room).items():
         rows = [[*before, *(token for token in row if token not in special), *after] for row in batch]
-        with theirs.running():
-            expected = [twin.read(headed(import_torch().tensor([row])))[0].numpy() for row in rows]
-        yield theirs.compare(name, partial(model, rows), expected)
+        yield _compare(name, partial(model, rows), partial(read, rows), headed, theirs.tolerance)
+
+
+def _compare(
+    name: str, ours: Outputs, theirs: Outputs, module: Any, tolerance: Tolerance, *, logits: bool = False
+) -> Check:
+    """Some models magnify rounding. After a near miss, the reference's own distance from fp64 is allowed for."""
+    expected = theirs()
+    check = Check.measure(name, ours, expected, tolerance, logits=logits)
+    scale = max(1.0, *(float(np.abs(each).max(initial=0)) for each in expected))
+    if check.passed or not 0 < (check.difference or 0) < _NEAR_MISS * scale:
+        return check
+    module.double()
+    own = Check.compare(name, expected, theirs(), tolerance, logits=logits)
+    module.float()
+    difference, kl = tolerance.difference + 2 * (own.difference or 0) / scale, tolerance.kl + 4 * (own.kl or 0)
+    return Check.measure(name, ours, expected, tolerance._replace(difference=difference, kl=kl), logits=logits)
 
 
 def _source_folder(model: Model, steps: Sequence[Any], named: str | os.PathLike[str] | None) -> Path:
