@@ -59,12 +59,12 @@ def main() -> None:
 
     import modelyard.kernels
 
-    hardware = f"{machine.processor()}, {arguments.threads} threads, {modelyard.kernels.support().name} kernels"
     bench = Bench(arguments.rounds, arguments.threads, arguments.only, arguments.speed_only)
     with tempfile.TemporaryDirectory() as graphs:
         os.environ["MODELYARD_CACHE"] = graphs  # so that the graphs timed are the ones this checkout builds
         report = SUITES[arguments.suite].run(bench)
 
+    hardware = f"{machine.processor()}, {bench.threads} threads, {modelyard.kernels.support().name} kernels"
     versions = bench.versions | {"modelyard": modelyard.__version__, "onnxruntime": onnxruntime.__version__}
     libraries = ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))
     conditions = f"{hardware}, {bench.rounds} rounds. Python {platform.python_version()}, {libraries}."

@@ -18,7 +18,7 @@ _SYSTEM_FAULTS = {
 # ONNX Runtime, our kernels, torch and gloo have no exception types for these.
 _RUNTIME_FAULTS = (
     "bad_alloc|bad allocation|allocate memory|out of memory|there is no memory|Available memory of"
-    "|CUDA (failure|error)|_STATUS_ALLOC_FAILED|NCCL error|Connection (closed|reset) by peer"
+    "|(CUDA|CUBLAS|CUDNN) (failure|error)|_STATUS_ALLOC_FAILED|NCCL error|Connection (closed|reset) by peer"
 )
 
 

@@ -89,7 +89,7 @@ def _in_a_new_process(index: int, names: Sequence[str]) -> Iterable[Outcome]:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "outcomes")).touch()
         command = [sys.executable, "-P", "-m", str(_WORKER), str(index), str(file), *names]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": folder}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": folder}
         try:
             ended = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=_PATIENCE_SECONDS

@@ -162,6 +162,5 @@ def test_the_engine(tmp_path, model_type, kernels, monkeypatch):
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: Traffic(pipe, lone_answer, seen), settings=seeded)
-    print(seen)
     assert set(+seen) >= {"cancelled while running", "cancelled while waiting", *SEARCHES, *FORMS}
     assert seen["set back"] or model_type == "mistral"  # within a window, a request never outgrows its first room

@@ -74,6 +74,11 @@ def test_the_work_of_a_step_does_not_grow(live, hearer):
     assert max(hearer.sizes) <= 8 * RATE
 
 
+def test_the_end_is_heard_even_a_word_at_a_time(live, hearer):
+    hearer.most_words = 1
+    assert list(live([beeps(range(10), every=0.8)]))[-1]["text"] == words(range(10))
+
+
 @pytest.mark.parametrize("most_words", [None, 7])
 def test_a_machine_that_is_behind_takes_long_steps_and_loses_nothing(live, hearer, monkeypatch, most_words):
     """Even past the backlog's limit, and with a model that stops before the speech does."""

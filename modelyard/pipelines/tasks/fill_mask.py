@@ -110,9 +110,7 @@ class FillMaskPipeline(HeadedPipeline):
         if not (ids := self.tokenizer.split(target).ids):
             raise ConfigError(f"The target {target!r} has no tokens.")
         if len(ids) > 1 or ids[0] == self.tokenizer.id_of("unk_token"):
-            warn(
-                f"The target {target!r} is not one token of this model. {self.tokenizer.piece(ids[0])!r} stands for it."
-            )
+            warn("A target is not one token of this model, so its first token stands for it.")  # a server logs this
         return ids[0]
 
     def _filled(self, outputs: Reading, candidates: list[list[Candidate]]) -> str:

@@ -42,7 +42,8 @@ def _places(session: Session, longest: int) -> int:
             f"An input has {longest:,} tokens, and on a GPU this model can attend over {math.isqrt(pairs):,}. "
             "Shorten it, or use device='cpu'."
         )
-    return min(RUN_PLACES["cuda"], pairs // max(1, longest))
+    widths = [size for port in session.outputs.values() for size in port.shape[-1:] if isinstance(size, int)]
+    return min(RUN_PLACES["cuda"], pairs // max(1, longest), cuda.MOST_ELEMENTS // max([1, *widths]))
 
 
 def runs_of_like_length(lengths: Sequence[int], places: int) -> Iterator[list[int]]:

@@ -123,7 +123,7 @@ class Live:
             self._settle(words)
             remains = self._window.start + self._window.speech_remains_until() * FRAME / RATE if self._final else 0
             self._start_afresh()
-            if remains <= self._reached or self._window.start < start + STEP:
+            if remains <= self._reached or self._window.start <= start:
                 break
 
     def _hear(self) -> list[Heard]:
