@@ -1,4 +1,5 @@
 import socket
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,8 @@ def huggingface(loopback_only: None, tmp_path: Path, monkeypatch: pytest.MonkeyP
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, constant)
+        if hub := sys.modules.get("transformers.utils.hub"):  # its client keeps the address that it was made with
+            monkeypatch.setattr(hub, "_hf_api", None, raising=False)
         yield server
 
 
