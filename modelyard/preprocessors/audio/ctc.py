@@ -14,7 +14,7 @@ from modelyard.files import read_settings
 from modelyard.hub import Repository
 from modelyard.preprocessors.audio.excerpts import Excerpt
 from modelyard.preprocessors.audio.log_mel import Samples
-from modelyard.preprocessors.audio.preprocessor import PROCESSOR_NAME, SETTINGS_NAME, open_audio
+from modelyard.preprocessors.audio.preprocessor import PROCESSOR_NAME, SETTINGS_NAME, feature_settings, open_audio
 from modelyard.preprocessors.audio.signals import Recording
 from modelyard.preprocessors.base import Preprocessor
 from modelyard.registry import known_keys
@@ -69,7 +69,7 @@ class CtcPreprocessor(Preprocessor):
         def read(name: str) -> dict[str, Any]:
             return read_settings(folder / name, optional=name != _VOCABULARY)
 
-        settings = read(SETTINGS_NAME) | read(PROCESSOR_NAME).get("feature_extractor", {})
+        settings = feature_settings(folder)
         self.scaling = check(Scaling, settings, origin=f"{folder / SETTINGS_NAME} is not supported", error=ModelError)
         settings = {key: value for name in _TOKENIZER_FILES for key, value in read(name).items()}
         settings["vocabulary"] = read(_ADDED) | read(_VOCABULARY)

@@ -35,8 +35,7 @@ class AudioPreprocessor(Preprocessor):
         self.tokenizer = Tokenizer(folder)
         settings = {
             "feature_size": read_settings(folder / "config.json").get("num_mel_bins", 80),
-            **read_settings(folder / SETTINGS_NAME, optional=True),
-            **read_settings(folder / PROCESSOR_NAME, optional=True).get("feature_extractor", {}),
+            **feature_settings(folder),
         }
         self.log_mel = check(LogMel, settings, origin=f"{folder / SETTINGS_NAME} is not supported", error=ModelError)
 
@@ -46,6 +45,11 @@ class AudioPreprocessor(Preprocessor):
 
     def __call__(self, data: Any, excerpt: Excerpt | None = None) -> Recording:
         return open_audio(data, excerpt)
+
+
+def feature_settings(folder: Path) -> dict[str, Any]:
+    processor = read_settings(folder / PROCESSOR_NAME, optional=True)
+    return {**read_settings(folder / SETTINGS_NAME, optional=True), **processor.get("feature_extractor", {})}
 
 
 def open_audio(data: Any, excerpt: Excerpt | None = None) -> Recording:
