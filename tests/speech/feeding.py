@@ -1,6 +1,9 @@
 """Live audio that arrives in step with its chunks, so that a test does not depend on the machine's speed."""
 
+import random
 import threading
+
+import numpy as np
 
 from tests.speech.sounds import RATE, assert_in_order
 
@@ -19,6 +22,24 @@ def in_step(stream, samples, seconds=1.0):
         chunks.append(chunk)
         asked.release()
     return chunks
+
+
+class Arrivals:
+    """A backlog in which a seed, and not a race of threads, decides how much has come by each hearing."""
+
+    error = None
+
+    def __init__(self, blocks, seed):
+        self._samples, self._rng, self._come = np.concatenate(list(blocks)), random.Random(seed), 0
+
+    def take(self, least, most):
+        self._come = max(self._come + round(self._rng.choice([0, 1, 5, 40]) * self._rng.random() * RATE), least)
+        taken, self._samples = np.split(self._samples, [min(self._come, most)])
+        self._come -= len(taken)
+        return taken, self._come > 0 and not len(self._samples)
+
+    def close(self):
+        pass
 
 
 def assert_final(chunks):

@@ -1,6 +1,7 @@
 """Live recognition, with a model that hears beeps as words, and with whisper-tiny."""
 
 import asyncio
+import functools
 import itertools
 import os
 import random
@@ -14,7 +15,7 @@ from modelyard.errors import ConfigError, InputError, ModelyardWarning
 from modelyard.pipelines.tasks.speech.live import Hearer
 from modelyard.pipelines.tasks.speech.sentences import Heard
 from modelyard.preprocessors.audio import backlog, open_audio
-from tests.speech.feeding import assert_final, in_step
+from tests.speech.feeding import Arrivals, assert_final, in_step
 from tests.speech.scripted import Hearing, beeps, words
 from tests.speech.sounds import FORMS, RATE, babble, decoded, encoded, noise, silence, speech
 from tests.speech.test_whisper_real import MODEL, SAID, plain
@@ -74,9 +75,35 @@ def test_the_work_of_a_step_does_not_grow(live, hearer):
     assert max(hearer.sizes) <= 8 * RATE
 
 
-def test_the_end_is_heard_even_a_word_at_a_time(live, hearer):
-    hearer.most_words = 1
-    assert list(live([beeps(range(10), every=0.8)]))[-1]["text"].startswith(words(range(9)))
+@pytest.mark.parametrize("most_words", [1, 3, 7])
+@pytest.mark.parametrize("count", [8, 10])
+def test_the_last_word_is_heard_wherever_the_model_stops(live, hearer, most_words, count):
+    hearer.most_words = most_words
+    assert in_step(live, beeps(range(count), every=0.8), 30)[-1]["text"] == words(range(count))
+
+
+def test_a_short_sound_at_the_end_is_not_heard_by_itself(live, hearer, monkeypatch):
+    """Given a cough and no words before it, a real model invents some."""
+    hear, ends = hearer.words_after, []
+
+    def words_after(window, final):
+        ends.append(window.end)
+        return hear(window, final) or [Heard(" Bye.", [0], 5, 5.3, 1, 0, 0)] * (not final)
+
+    monkeypatch.setattr(hearer, "words_after", words_after)
+    samples = np.concatenate([beeps(range(5)), noise(0.3, 0.04), silence(0.5)])
+    assert in_step(live, samples, 30)[-1]["text"] == words(range(5))
+    assert ends.count(ends[-1]) in (2, 3)  # one more if the last samples came before the source said that it had ended
+
+
+@pytest.mark.parametrize("most_words", [None, 7, 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_no_word_is_lost_whenever_the_machine_falls_behind(live, hearer, monkeypatch, most_words, seed):
+    monkeypatch.setattr("modelyard.pipelines.tasks.speech.live.Backlog", functools.partial(Arrivals, seed=seed))
+    hearer.most_words = most_words
+    chunks = list(live([beeps(range(40))]))
+    assert chunks[-1]["text"] == words(range(40))
+    assert_final(chunks)
 
 
 @pytest.mark.parametrize("most_words", [None, 7])

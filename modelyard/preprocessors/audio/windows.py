@@ -17,7 +17,7 @@ FRAME = RATE // 50  # samples: the step of the model's timestamps
 _AUDIBLE, _NOTHING = -45, -85  # dB of full scale. Between them, sound is what stands out from the noise floor
 _STANDS_OUT = 6  # dB
 _NEAR_THE_PEAKS = 15  # dB
-_CLICK, _FEW_WORDS = 8, 40  # frames
+CLICK, FEW_WORDS = 8, 40  # frames
 _SHORTEST_PAUSE, _SHORTEST_PHRASE, _LONGEST_PHRASE = 12, 60, 200  # frames
 _LONG_SILENCE, _MARGIN = 100, 25  # frames: an edge that is silent for longer than the one is trimmed to the other
 
@@ -47,7 +47,7 @@ class Window(NamedTuple):
     def is_steady(self) -> bool:
         """Whether its loudness never moves, but for a click: it is a hum or a hiss, where speech rises and falls."""
         levels = _levels(self.samples, 5)
-        return bool((levels > np.percentile(levels, 10) + _STANDS_OUT).sum() < _CLICK)
+        return bool((levels > np.percentile(levels, 10) + _STANDS_OUT).sum() < CLICK)
 
     def speech(self) -> NDArray[np.bool_]:
         """The frames that are about as loud as the rest or, as with a quieter speaker, far above their background."""
@@ -57,10 +57,10 @@ class Window(NamedTuple):
         speech: NDArray[np.bool_] = syllables | (levels > max(floor + _STANDS_OUT, peaks - _NEAR_THE_PEAKS))
         return speech
 
-    def speech_remains_until(self) -> int:
-        """The last frame after which there are still a few words' worth of speech."""
+    def speech_remains_until(self, frames: int = FEW_WORDS) -> int:
+        """The last frame after which there are still that many frames of speech."""
         loud = np.flatnonzero(self.speech())
-        return int(loud[-_FEW_WORDS]) if len(loud) >= _FEW_WORDS else 0
+        return int(loud[-frames]) if len(loud) >= frames else 0
 
     def pause(self, earliest: float, latest: float) -> int:
         """The best place for a cut between two fractions of its length: the quietest, and of equals the last."""

@@ -16,6 +16,7 @@ from modelyard.pipelines.tasks.speech.segments import Segment
 from modelyard.pipelines.tasks.speech.sentences import Heard, segment_of_words, sentences_of, text_of
 from modelyard.preprocessors.audio import FRAME, RATE, Recording, Window
 from modelyard.preprocessors.audio.backlog import Backlog
+from modelyard.preprocessors.audio.windows import CLICK, FEW_WORDS
 
 # In seconds:
 STEP = 1  # of new audio, for each hearing
@@ -119,12 +120,23 @@ class Live:
         """Nothing more will come. A model may stop before the speech does, and then the rest is heard again."""
         self._pending = []
         while True:
-            start, words = self._window.start, self._hear()
-            self._settle(words)
-            remains = self._window.start + self._window.speech_remains_until() * FRAME / RATE if self._final else 0
-            self._start_afresh()
-            if remains <= self._reached or self._window.start <= start:
+            start, reached = self._window.start, self._reached
+            self._settle(self._hear())
+            if not self._final or not self._speech_follows(CLICK):
                 break
+            if self._speech_follows(FEW_WORDS):
+                self._start_afresh()
+            elif self._reached > reached and self._hearer.can_continue(self._final):
+                self._cut(self._best_cut())  # a last word, or a cough, of which alone a model would make words
+            else:
+                break
+            if (self._window.start, self._reached) == (start, reached):
+                break
+        self._start_afresh()
+
+    def _speech_follows(self, frames: int) -> bool:
+        """Whether there is that much of it after the last final word."""
+        return self._window.start + self._window.speech_remains_until(frames) * FRAME / RATE > self._reached
 
     def _hear(self) -> list[Heard]:
         if not self._final:
