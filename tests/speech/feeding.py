@@ -1,45 +1,45 @@
-"""Live audio that arrives in step with its chunks, so that a test does not depend on the machine's speed."""
+"""Live audio whose arrival a test decides, so that no result depends on the machine's speed or on a race of threads."""
 
+import itertools
 import random
-import threading
+from unittest import mock
 
 import numpy as np
 
+from modelyard.pipelines.tasks.speech import live
 from tests.speech.sounds import RATE, assert_in_order
 
 
-def in_step(stream, samples, seconds=1.0):
-    """The chunks of `stream(blocks)`, where a block comes only once the one before has given its chunk."""
-    asked, size = threading.Semaphore(), round(seconds * RATE)
-
-    def blocks():
-        for start in range(0, len(samples) + 1, size):
-            assert asked.acquire(timeout=120)
-            yield samples[start : start + size]
-
-    chunks = []
-    for chunk in stream(blocks()):
-        chunks.append(chunk)
-        asked.release()
-    return chunks
-
-
 class Arrivals:
-    """A backlog in which a seed, and not a race of threads, decides how much has come by each hearing."""
+    """A backlog to which the next of `steps`, in seconds, has come by each hearing."""
 
     error = None
 
-    def __init__(self, blocks, seed):
-        self._samples, self._rng, self._come = np.concatenate(list(blocks)), random.Random(seed), 0
+    def __init__(self, blocks, steps):
+        self._samples, self._steps, self._come = np.concatenate(list(blocks)), steps, 0
 
     def take(self, least, most):
-        self._come = max(self._come + round(self._rng.choice([0, 1, 5, 40]) * self._rng.random() * RATE), least)
+        self._come = max(self._come + round(next(self._steps) * RATE), least)
         taken, self._samples = np.split(self._samples, [min(self._come, most)])
         self._come -= len(taken)
         return taken, self._come > 0 and not len(self._samples)
 
     def close(self):
         pass
+
+
+def in_step(stream, samples, seconds=1):
+    """The chunks of `stream(blocks)`. `seconds` is the audio that comes for each hearing, or an iterator of those."""
+    steps = itertools.repeat(seconds) if isinstance(seconds, int | float) else seconds
+    with mock.patch.object(live, "Backlog", lambda blocks: Arrivals(blocks, steps)):
+        return list(stream([samples]))
+
+
+def uneven(seed):
+    """Steps of a machine that now keeps up, and now falls far behind."""
+    rng = random.Random(seed)
+    while True:
+        yield rng.choice([0, 1, 5, 40]) * rng.random()
 
 
 def assert_final(chunks):

@@ -1,7 +1,6 @@
 """Live recognition, with a model that hears beeps as words, and with whisper-tiny."""
 
 import asyncio
-import functools
 import itertools
 import os
 import random
@@ -15,7 +14,7 @@ from modelyard.errors import ConfigError, InputError, ModelyardWarning
 from modelyard.pipelines.tasks.speech.live import Hearer
 from modelyard.pipelines.tasks.speech.sentences import Heard
 from modelyard.preprocessors.audio import backlog, open_audio
-from tests.speech.feeding import Arrivals, assert_final, in_step
+from tests.speech.feeding import assert_final, in_step, uneven
 from tests.speech.scripted import Hearing, beeps, words
 from tests.speech.sounds import FORMS, RATE, babble, decoded, encoded, noise, silence, speech
 from tests.speech.test_whisper_real import MODEL, SAID, plain
@@ -37,6 +36,9 @@ class Beeps(Hearer):
             if not final or start + end > 2 * final[-1].end:
                 found.append(Heard(text if end - start > 0.55 else f" cut{len(self.sizes)}", [0], start, end, 1, 0, 0))
         return found[: self.most_words]
+
+    def can_continue(self, final):
+        return len(final) < 15
 
 
 @pytest.fixture
@@ -75,8 +77,7 @@ def test_the_work_of_a_step_does_not_grow(live, hearer):
     assert max(hearer.sizes) <= 8 * RATE
 
 
-@pytest.mark.parametrize("most_words", [1, 3, 7])
-@pytest.mark.parametrize("count", [8, 10])
+@pytest.mark.parametrize(("most_words", "count"), [(1, 8), (3, 10), (7, 8), (7, 10), (20, 21)])
 def test_the_last_word_is_heard_wherever_the_model_stops(live, hearer, most_words, count):
     hearer.most_words = most_words
     assert in_step(live, beeps(range(count), every=0.8), 30)[-1]["text"] == words(range(count))
@@ -84,36 +85,32 @@ def test_the_last_word_is_heard_wherever_the_model_stops(live, hearer, most_word
 
 def test_a_short_sound_at_the_end_is_not_heard_by_itself(live, hearer, monkeypatch):
     """Given a cough and no words before it, a real model invents some."""
-    hear, ends = hearer.words_after, []
-
-    def words_after(window, final):
-        ends.append(window.end)
-        return hear(window, final) or [Heard(" Bye.", [0], 5, 5.3, 1, 0, 0)] * (not final)
-
-    monkeypatch.setattr(hearer, "words_after", words_after)
+    hear, invented = hearer.words_after, [Heard(" Bye.", [0], 5, 5.3, 1, 0, 0)]
+    monkeypatch.setattr(hearer, "words_after", lambda window, final: hear(window, final) or invented * (not final))
     samples = np.concatenate([beeps(range(5)), noise(0.3, 0.04), silence(0.5)])
     assert in_step(live, samples, 30)[-1]["text"] == words(range(5))
-    assert ends.count(ends[-1]) in (2, 3)  # one more if the last samples came before the source said that it had ended
+    assert len(hearer.sizes) == 2
 
 
 @pytest.mark.parametrize("most_words", [None, 7, 3])
 @pytest.mark.parametrize("seed", range(8))
-def test_no_word_is_lost_whenever_the_machine_falls_behind(live, hearer, monkeypatch, most_words, seed):
-    monkeypatch.setattr("modelyard.pipelines.tasks.speech.live.Backlog", functools.partial(Arrivals, seed=seed))
+def test_no_word_is_lost_whenever_the_machine_falls_behind(live, hearer, most_words, seed):
     hearer.most_words = most_words
-    chunks = list(live([beeps(range(40))]))
+    chunks = in_step(live, beeps(range(40)), uneven(seed))
     assert chunks[-1]["text"] == words(range(40))
     assert_final(chunks)
 
 
+def test_a_machine_that_is_behind_takes_long_steps(live):
+    assert len(in_step(live, beeps(range(200)), 200)) <= 10
+
+
 @pytest.mark.parametrize("most_words", [None, 7])
-def test_a_machine_that_is_behind_takes_long_steps_and_loses_nothing(live, hearer, monkeypatch, most_words):
-    """Even past the backlog's limit, and with a model that stops before the speech does."""
+def test_nothing_is_lost_past_the_backlog_s_limit(live, hearer, monkeypatch, most_words):
     monkeypatch.setattr(backlog, "MOST_SECONDS", 60)
     hearer.most_words = most_words
     chunks = list(live(np.array_split(beeps(range(200)), 333)))
     assert chunks[-1]["text"] == words(range(200))
-    assert len(chunks) < 100
     assert_final(chunks)
 
 
@@ -266,10 +263,11 @@ class TestWhisper:
         assert np.median([chunk["position"] for chunk in chunks for _ in chunk["delta"].split()] - whole) < 2.2
 
     def test_a_backlog_of_several_windows(self, pipe):
-        *_, last = pipe.stream_generate(np.tile(np.concatenate([speech(), silence(12)]), 3), live=True)
+        *_, last = self.listen(pipe, np.tile(np.concatenate([speech(), silence(12)]), 3), 100)
         greetings = plain(last["text"]).split(SAID.removeprefix("hello "))  # which this model may mishear
         assert [0 < len(each.split()) <= 2 for each in greetings] == [True, True, True, False]
         assert not greetings[-1]
+        assert set(SAID.split()[1:]).isdisjoint(" ".join(greetings).split())  # as a word doubled at a cut would be
 
     def test_a_change_of_language_is_followed_or_warned_of(self, pipe, test_data):
         samples = np.concatenate([speech(), decoded(test_data / "speech/fleurs/fleurs-de-001.ogg")])

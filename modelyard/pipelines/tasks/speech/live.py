@@ -126,10 +126,10 @@ class Live:
                 break
             if self._speech_follows(FEW_WORDS):
                 self._start_afresh()
-            elif self._reached > reached and self._hearer.can_continue(self._final):
-                self._cut(self._best_cut())  # a last word, or a cough, of which alone a model would make words
-            else:
-                break
+            else:  # a last word, or a cough, of which alone a model would make words
+                self._cut(self._best_cut())
+                if self._reached == reached or not self._hearer.can_continue(self._final):
+                    break
             if (self._window.start, self._reached) == (start, reached):
                 break
         self._start_afresh()
