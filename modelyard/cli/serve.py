@@ -64,7 +64,7 @@ def serve(
         url = url_of(listener)
         logs.configure(log_level, as_json=log_format == LogFormat.json)
         process.prepare()
-        with Server(listener, chosen.client_seconds) as server:
+        with Server(listener, chosen) as server:
             _log.info("Loading, with probes at %s/live and /ready", url)
             pipes = [closing.enter_context(open_pipeline(target, model, settings)) for target in targets]
             app = create_app(

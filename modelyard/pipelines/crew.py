@@ -1,7 +1,7 @@
 """Runs blocking calls for asyncio, on a number of threads that does not grow with the calls.
 
 A call is a generator. It has a worker thread while it runs hooks, and gives that up when it yields a `Wait`. One driver
-thread then steps the engine for all the calls that wait for it. A thread ends as soon as it has nothing to do.
+thread then steps the engine for all the calls that wait for it. A thread ends when it has nothing to do.
 """
 
 import asyncio
@@ -21,9 +21,14 @@ AHEAD = 2  # values that a call may be ahead of its reader, so that the engine n
 
 
 class Crew:
-    def __init__(self, workers: float = math.inf) -> None:
+    """An idle worker stays for `linger` seconds. Starting another stops the event loop until that thread has a core."""
+
+    def __init__(self, workers: float = math.inf, linger: float = 0) -> None:
+        self._linger = linger
         self._lock = threading.Lock()
+        self._called = threading.Condition(self._lock)
         self._spare = workers
+        self._idle = 0
         self._runnable: deque[_Call] = deque()
         self._parked: dict[Engine, dict[_Call, Wait]] = {}  # each of these engines has a driver
 
@@ -41,10 +46,11 @@ class Crew:
 
     def _schedule(self, call: "_Call") -> None:
         with self._lock:
-            if self._spare:
+            if self._spare and len(self._runnable) >= self._idle:
                 _start(self._work, "worker")
                 self._spare -= 1
             self._runnable.append(call)
+            self._called.notify()
 
     def _withdraw(self, call: "_Call") -> None:
         """A cancelled call does not wait for a worker, of which there may be none for long."""
@@ -60,6 +66,9 @@ class Crew:
 
     def _next_runnable(self) -> "_Call | None":
         with self._lock:
+            self._idle += 1
+            self._called.wait_for(lambda: self._runnable, self._linger)
+            self._idle -= 1
             if self._runnable:
                 return self._runnable.popleft()
             self._spare += 1

@@ -1,9 +1,14 @@
 """Deadlines for what an app cannot see: headers that never end, and the last bytes of an answer that is not read."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from modelyard.server.rush import RUSH, Rush
+
+LOST = "modelyard.lost"
+"""The key, in a request's scope, of a future that tells of its connection's end without reading its body."""
 
 HEADER_BYTES = 2**16
 PIPELINED = 256  # requests that a client may send ahead of their answers
@@ -27,9 +32,11 @@ class _Deadline:
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *, client_seconds: float, **arguments: Any) -> None:
+    def __init__(self, *, client_seconds: float, rush: Rush, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._seconds = client_seconds
+        self._rush = rush
+        self._lost = self.loop.create_future()
         self._header_bytes = 0  # of those that are not yet complete, before a body or after it
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -37,8 +44,10 @@ class Connection(HttpToolsProtocol):
         transport.set_write_buffer_limits(0)  # so that writing pauses for any byte that the system does not take
         self._asking, self._reading = _Deadline(transport, self._seconds), _Deadline(transport, self._seconds)
         self._asking.start()
+        self._rush.note_connection()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._lost.set_result(None)
         self._asking.stop()
         self._reading.stop()
         super().connection_lost(exc)
@@ -56,6 +65,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
         self._asking.stop()
+        cast("dict[str, Any]", self.scope).update({RUSH: self._rush, LOST: self._lost})
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

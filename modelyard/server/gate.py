@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelyard.server.access import Access
 from modelyard.server.bounds import Limits
 from modelyard.server.errors import explain, over_limit
+from modelyard.server.rush import RUSH
 from modelyard.server.served import Service
 from modelyard.server.visits import VISIT, Visit
 
@@ -30,6 +31,7 @@ class Gate:
         self._app = app
         self._service = service
         self._access = access
+        self._refusal = service.queue.refusal().response()  # made once, since a burst is mostly refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,7 +46,10 @@ class Gate:
             pass
         finally:
             visit.end()
-            self._record(scope, client, time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            if client.status == 429:
+                await _lull(scope)
+            self._record(scope, client, seconds)
             VISIT.reset(outer)
 
     async def _answer_or_refuse(self, scope: Scope, client: "_Client") -> None:
@@ -63,8 +68,12 @@ class Gate:
         if scope["method"] != "POST":
             await self._app(scope, client.receive, client.send)
             return
+        if self._service.queue.is_full:
+            await self._refusal(scope, client.receive, client.send)
+            return
         client.visit.reserve(1)
         await client.read_body()
+        await _lull(scope)
         await client.while_present(self._app(scope, client.receive, client.send))
 
     def _record(self, scope: Scope, client: "_Client", seconds: float) -> None:
@@ -84,6 +93,11 @@ class Gate:
         }
         level = logging.DEBUG if route in QUIET_ROUTES and status == 200 else logging.INFO
         _log.log(level, "%s %s %s", scope["method"], route, status, extra={"fields": fields})
+
+
+async def _lull(scope: Scope) -> None:
+    if rush := scope.get(RUSH):
+        await rush.lull()
 
 
 class _Client:

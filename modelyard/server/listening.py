@@ -14,8 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modelyard.errors import ConfigError
 from modelyard.server.access import Access
-from modelyard.server.connections import Connection
+from modelyard.server.bounds import Limits
+from modelyard.server.connections import LOST, Connection
 from modelyard.server.errors import ApiError
+from modelyard.server.rush import Rush
+from modelyard.server.visits import Queue
 
 # Longer than clients keep an idle connection, or one of them would now and then send on a connection as it closes.
 KEEP_ALIVE_SECONDS = 75
@@ -41,10 +44,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """Runs in a thread, within a `with` block. Until it is given its app, all requests but the probes wait."""
+    """Runs in a thread, within a `with` block. Until it is given its app, a queue's worth of requests may wait."""
 
-    def __init__(self, listener: socket.socket, client_seconds: float) -> None:
-        connection: Any = functools.partial(Connection, client_seconds=client_seconds)
+    def __init__(self, listener: socket.socket, limits: Limits) -> None:
+        connection: Any = functools.partial(Connection, client_seconds=limits.client_seconds, rush=Rush())
         config = uvicorn.Config(
             self._answer,
             interface="asgi3",
@@ -56,7 +59,8 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._seconds = client_seconds
+        self._seconds = limits.client_seconds
+        self._early = Queue(limits.queue)
         self._app: Future[ASGIApp] = Future()
         self._thread = threading.Thread(target=self.run, args=[[listener]], name="http")
 
@@ -84,17 +88,28 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _cut_connections(self) -> None:
-        _log.warning("Cutting the %d connections that are left.", len(self.server_state.connections))
-        for connection in list(self.server_state.connections):
+        if left := list(self.server_state.connections):
+            _log.warning("Cutting the %d connections that are left.", len(left))
+        for connection in left:
             connection.transport.abort()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app.result() if self._app.done() else await self._while_loading(scope["path"])
+        app = self._app.result() if self._app.done() else await self._while_loading(scope)
         await app(scope, receive, send)
 
-    async def _while_loading(self, path: str) -> ASGIApp:
-        if path == "/live":
+    async def _while_loading(self, scope: Scope) -> ASGIApp:
+        not_ready = ApiError("The models are loading.", status=503, code="not_ready").response()
+        if scope["path"] == "/live":
             return JSONResponse({"status": "ok"})
-        if path == "/ready":
-            return ApiError("The models are loading.", status=503, code="not_ready").response()
-        return await asyncio.wrap_future(self._app)
+        if scope["path"] == "/ready":
+            return not_ready
+        if self._early.is_full:
+            return self._early.refusal().response()
+        self._early.taken += 1
+        await asyncio.wait([self._loaded, scope[LOST]], return_when=asyncio.FIRST_COMPLETED)
+        self._early.taken -= 1
+        return self._app.result() if self._app.done() else not_ready
+
+    @functools.cached_property
+    def _loaded(self) -> asyncio.Future[ASGIApp]:
+        return asyncio.wrap_future(self._app)

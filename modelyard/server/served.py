@@ -39,7 +39,7 @@ class Served:
         self.confinement = Confinement(pipe)
         self.batcher: Batcher | None = None
         self._metrics = metrics
-        self._crew = Crew(limits.call_threads)
+        self._crew = Crew(limits.call_threads, linger=0.05)
         if isinstance(model := pipe.model, GeneratingModel):
             self._watcher = EngineWatcher(model.engine, name, metrics)
 

@@ -21,6 +21,10 @@ class Queue:
         self.taken = 0
         self.lock = threading.RLock()
 
+    @property
+    def is_full(self) -> bool:
+        return self.taken >= self.limit
+
     def refusal(self) -> ApiError:
         message = f"The server's queue of {self.limit:,} requests is full (--limit queue). Try again shortly."
         return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})

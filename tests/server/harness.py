@@ -76,9 +76,10 @@ def call_threads():
 @contextlib.contextmanager
 def serving(*pipes, allow_no_key=False, **limits):
     app = create_app(pipes, limits=(chosen := Limits(**limits)), allow_no_key=allow_no_key)
-    with listen("127.0.0.1", 0, allow_no_key=False) as listener, Server(listener, chosen.client_seconds) as server:
+    with listen("127.0.0.1", 0, allow_no_key=False) as listener, Server(listener, chosen) as server:
         server.open(app)
         running = Running(url_of(listener))
+        running.service = app.state.service
         with running.http, running.openai:
             yield running
 

@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import http.client
 import select
+import threading
 import time
 
 import pytest
 
 from modelyard import Pipeline
+from modelyard.pipelines.crew import Crew
 from modelyard.server import Limits, create_app
 from modelyard.server.connections import PIPELINED
-from tests.server.harness import HELLO, PATIENCE, Hold, call_threads, eventually, refusal, rest, serving
+from modelyard.server.listening import Server, listen, url_of
+from modelyard.server.served import only
+from tests.server.harness import HELLO, PATIENCE, Hold, Running, call_threads, eventually, refusal, rest, serving
 
 WRITER = "tiny/writer"
 SAMPLES = {"do_sample": True, "num_return_sequences": 32, "max_new_tokens": 1}
@@ -82,6 +86,42 @@ def test_hooks_share_a_few_threads_and_a_client_that_left_gets_none():
         hold.released.set()
         assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
     assert sorted(hold.seen) == [0, 1, 2, 4, 5]
+
+
+def test_an_idle_worker_takes_the_next_call_and_a_busy_one_holds_up_none():
+    crew, released = Crew(2, linger=3), threading.Event()
+
+    def thread(wait=lambda: None):
+        wait()
+        yield threading.current_thread()
+
+    async def main():
+        first = await only(crew.run(thread()))
+        eventually(lambda: crew._idle)
+        held = asyncio.create_task(only(crew.run(thread(released.wait))))
+        other = await asyncio.wait_for(only(crew.run(thread())), PATIENCE)
+        released.set()
+        return first, await held, other
+
+    first, *later = asyncio.run(main())
+    assert first in later
+    for each in later:
+        each.join(PATIENCE)
+        assert not each.is_alive()
+
+
+def test_a_queue_s_worth_may_wait_for_the_models_and_a_client_that_left_gives_up_its_place():
+    limits, body = Limits(queue=2), {"input": 1}
+    with listen("127.0.0.1", 0, allow_no_key=False) as listener, Server(listener, limits) as server:
+        running = Running(url_of(listener))
+        with running.http, running.connect("pipelines/Pipeline", body) as patient:
+            with running.connect("pipelines/Pipeline", body):
+                eventually(lambda: server._early.taken == 2)
+                assert refusal(running.post("pipelines/Pipeline", **body), 429)["code"] == "queue_full"
+                assert [running.http.get(path).status_code for path in ("/live", "/ready")] == [200, 503]
+            eventually(lambda: server._early.taken == 1)
+            server.open(create_app([Pipeline()], limits=limits))
+            assert patient.recv(12) == b"HTTP/1.1 200"
 
 
 def test_every_wait_on_a_client_ends(caplog):
