@@ -23,6 +23,16 @@ def _own_graph_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _same_examples_in_any_order():
+    """Hypothesis also draws the constants of the modules that are loaded, which depend on the tests that ran before."""
+    from hypothesis.internal.conjecture import providers
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(providers, "_get_local_constants", lambda: providers._local_constants)
+        yield
+
+
 @pytest.fixture(scope="session", params=["native", "portable"])
 def kernels(request):
     """Each kind of graph."""

@@ -17,6 +17,7 @@ from hypothesis.stateful import (
 
 from modelyard.errors import InputError
 from modelyard.generation.decoder import Claim
+from modelyard.generation.draft_model import DraftModel
 from modelyard.generation.scheduler import Scheduler
 from modelyard.pipelines.constraints import ConstrainedOptions
 from modelyard.pipelines.generating import Prompt
@@ -125,22 +126,23 @@ class Traffic(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "kernels"),
+    ("model_type", "kernels", "draft"),
     [
-        *((model_type, "native") for model_type in ("llama", "mistral", "gemma3_text", "qwen3_5_text")),
-        *((model_type, "portable") for model_type in ("llama", "lfm2")),
+        *((model_type, "native", None) for model_type in ("llama", "mistral", "gemma3_text", "qwen3_5_text")),
+        *((model_type, "portable", None) for model_type in ("llama", "lfm2")),
+        ("llama", "native", {"precision": "int4"}),
     ],
     indirect=["kernels"],
 )
-def test_the_engine(tmp_path, model_type, kernels, monkeypatch):
+def test_the_engine(tmp_path, model_type, kernels, draft, monkeypatch):
     save_causal(tmp_path, model_type)
     with load(tmp_path, kernels=kernels) as roomy:
         budget = roomy.model.engine._decoder.needed([Claim(None, None, 3, [0], 100, 1)])
     pipe, alone = (
         load(tmp_path, kernels=kernels, attention_cache_mb=budget / 1e6 + 1e-4, **more)
-        for more in ({}, {"prefix_cache_mb": 0})
+        for more in ({"draft_model": draft} if draft else {}, {"prefix_cache_mb": 0})
     )
-    seen, set_back = Counter(), Scheduler.set_back
+    seen, set_back, record = Counter(), Scheduler.set_back, DraftModel.record
 
     def counting(scheduler, request):
         seen["set back"] += len(scheduler.running) > 1
@@ -153,6 +155,7 @@ def test_the_engine(tmp_path, model_type, kernels, monkeypatch):
         return answer(request)
 
     monkeypatch.setattr(Scheduler, "set_back", counting)
+    monkeypatch.setattr(DraftModel, "record", lambda *arguments: seen.update(["drafted"]) or record(*arguments))
     seeded = settings(
         max_examples=12,
         stateful_step_count=12,
@@ -163,4 +166,5 @@ def test_the_engine(tmp_path, model_type, kernels, monkeypatch):
     )
     run_state_machine_as_test(lambda: Traffic(pipe, lone_answer, seen), settings=seeded)
     assert set(+seen) >= {"cancelled while running", "cancelled while waiting", *SEARCHES, *FORMS}
+    assert bool(seen["drafted"]) == bool(draft)
     assert seen["set back"] or model_type == "mistral"  # within a window, a request never outgrows its first room

@@ -20,15 +20,19 @@ def test_other_threads_run_while_a_long_text_is_encoded(tmp_path, kind, method):
     tokenizer._cut = str.split  # jieba is Python, and so takes turns by itself
     encode = getattr(tokenizer, method)
     encode("warm")
-    with ThreadPoolExecutor(1) as pool:
-        ticks = [time.process_time()]  # not the wall clock, which counts the pauses of a busy machine
-        job = pool.submit(encode, text)
-        while not job.done():
-            time.sleep(0.001)
+
+    def ticks_meanwhile():
+        with ThreadPoolExecutor(1) as pool:
+            ticks = [time.process_time()]  # not the wall clock, which counts the pauses of a busy machine
+            job = pool.submit(encode, text)
+            while not job.done():
+                time.sleep(0.001)
+                ticks.append(time.process_time())
             ticks.append(time.process_time())
-        ticks.append(time.process_time())
-    assert len(job.result()) >= 100_000
-    assert max(after - before for before, after in itertools.pairwise(ticks)) < (ticks[-1] - ticks[0]) / 2
+        assert len(job.result()) >= 100_000
+        return max(after - before for before, after in itertools.pairwise(ticks)) < (ticks[-1] - ticks[0]) / 2
+
+    assert any(ticks_meanwhile() for _ in range(3))  # this thread may lose its core once, but not each time
 
 
 @pytest.mark.parametrize("method", ["encode", "encode_literally", "split"])

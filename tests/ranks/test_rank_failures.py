@@ -12,6 +12,7 @@ from modelyard.errors import ModelError, PipelineError
 from modelyard.models.backends.ranks import process
 from tests.isolation import started_python
 from tests.ranks.toy_pipelines import Failing, assert_gone, processes_of
+from tests.server.harness import eventually
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def pipe():
 def test_the_rank_at_fault_is_named_and_the_next_call_works(pipe, monkeypatch, fault, message):
     assert pipe("nothing") == 2
     pids = pipe.ranks.pids
-    monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.2 if fault == "raise" else 60)
     monkeypatch.setattr(pipe.ranks, "_timeout", 1.5 if "no answer" in message else 250)
     start = time.monotonic()
     with pytest.raises(ModelError, match=f"^{message}"):
@@ -51,20 +52,24 @@ def test_a_rank_that_stops_reading_within_a_message_is_named(monkeypatch):
         assert_gone(pids)
 
 
-def test_ctrl_c_stops_the_ranks_and_close_stops_a_hung_call_and_what_a_rank_started(pipe):
+def test_ctrl_c_stops_the_ranks_and_close_stops_a_hung_call_and_what_a_rank_started(pipe, tmp_path):
+    def interrupt(thread):
+        eventually((tmp_path / "first").exists)
+        signal.pthread_kill(thread, signal.SIGINT)
+
     assert list(pipe.stream_generate("nothing")) == [2]
     pids = pipe.ranks.pids
-    threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    threading.Thread(target=interrupt, args=[threading.get_ident()]).start()
     with pytest.raises(KeyboardInterrupt):
-        pipe("sleep")
+        pipe(f"mark {tmp_path}/first")
     assert_gone(pids)
 
     pipe("spawn")
     pids = pipe.ranks.pids
     assert len(processes_of(pids)) == 3
     with ThreadPoolExecutor(1) as pool:
-        hung = pool.submit(pipe, "sleep")
-        time.sleep(0.3)
+        hung = pool.submit(pipe, f"mark {tmp_path}/second")
+        eventually((tmp_path / "second").exists)
         pipe.close()
         with pytest.raises(PipelineError, match="closed"):
             hung.result(60)

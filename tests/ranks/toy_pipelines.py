@@ -68,7 +68,8 @@ class Failing(DistributedPipeline):
         import torch.distributed as dist
 
         if cls.rank == 1:
-            FAULTS[inputs["inputs"]]()
+            fault, *arguments = inputs["inputs"].split(" ", 1)
+            FAULTS[fault](*arguments)
         ranks = torch.ones(1)
         dist.all_reduce(ranks)
         return int(ranks)
@@ -84,6 +85,7 @@ FAULTS = {
     "exit": lambda: os._exit(3),
     "raise": lambda: 1 / 0,
     "sleep": lambda: time.sleep(600),
+    "mark": lambda path: Path(path).touch() or time.sleep(600),
     "block": _block,
     "spawn": lambda: subprocess.Popen(["sleep", "600"]),
 }

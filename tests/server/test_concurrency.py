@@ -109,7 +109,7 @@ def test_embedding_requests_share_a_batch_and_fail_alone(embedder, pool):
         answers = []
         for texts in inputs:
             answers.append(pool.submit(running.post, "embeddings", model="strict", input=texts))
-            eventually(lambda: hold.seen and running.metric("queue") == len(answers))
+            eventually(lambda: hold.seen and len(running.service.served["strict"].batcher._waiting) == len(answers) - 1)
         assert running.http.get("/health").is_success
         hold.released.set()
         assert refusal(answers.pop(2).result())["message"].startswith("Input 1: The text has")

@@ -36,11 +36,13 @@ def example(tmp_path, writer):
     (tmp_path / "witness.py").write_text(WITNESS)
     (tmp_path / "pid.json").write_text(json.dumps({"task": "pid", "imports": ["witness"]}))
     (tmp_path / "chat.json").write_text(json.dumps(writer.config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    kept = socket.socket()  # bound and not listening, so that no other process is given the port meanwhile
+    kept.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    kept.bind(("127.0.0.1", 0))
+    port = kept.getsockname()[1]
     command = [sys.executable, ROOT / "examples" / "ray_serve.py", "chat.json", "pid.json", f"--port={port}"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "MODELYARD_API_KEY": "sesame"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as process:
+    with kept, subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert any(line.startswith("Serving at") for line in process.stdout)
             yield Running(f"http://127.0.0.1:{port}", "sesame"), psutil.Process(process.pid).children(recursive=True)

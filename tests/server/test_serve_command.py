@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 from tests.isolation import run_python
-from tests.server.harness import HELLO, PATIENCE, Running, eventually
+from tests.server.harness import HELLO, PATIENCE, Running, eventually, rest
 
 COMMAND = [sys.executable, "-m", "modelyard", "serve"]
 WAITER = """
@@ -124,9 +124,11 @@ def test_stalled_clients_hold_up_neither_others_nor_the_exit(waiter):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 
     with started(waiter, "--limit=client_seconds=1", preexec_fn=few_files) as (process, running), ExitStack() as stack:
+        stalled = []
         for _ in range(100):
             with contextlib.suppress(ConnectionError):
-                stack.enter_context(running.send(b"POST /v1/comp"))
+                stalled.append(stack.enter_context(running.send(b"POST /v1/comp")))
+        assert set(map(rest, stalled)) == {b""}
         eventually(lambda: not refuses_connections(running))
 
         slow = stack.enter_context(running.connect("pipelines/wait", {"input": 100_000_000}))
