@@ -37,7 +37,7 @@ class Beeps(Hearer):
                 found.append(Heard(text if end - start > 0.55 else f" cut{len(self.sizes)}", [0], start, end, 1, 0, 0))
         return found[: self.most_words]
 
-    def can_continue(self, final):
+    def has_room(self, final):
         return len(final) < 15
 
 
@@ -78,13 +78,16 @@ def test_the_work_of_a_step_does_not_grow(live, hearer):
 
 
 @pytest.mark.parametrize(("most_words", "count"), [(1, 8), (3, 10), (7, 8), (7, 10), (20, 21)])
-def test_the_last_word_is_heard_wherever_the_model_stops(live, hearer, most_words, count):
-    hearer.most_words = most_words
+@pytest.mark.parametrize("breaks", [False, True])
+def test_the_last_word_is_heard_wherever_the_model_stops(live, hearer, most_words, count, breaks):
+    hearer.most_words, hearer.breaks_after = most_words, lambda word: breaks
     assert in_step(live, beeps(range(count), every=0.8), 30)[-1]["text"] == words(range(count))
 
 
-def test_a_short_sound_at_the_end_is_not_heard_by_itself(live, hearer, monkeypatch):
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_short_sound_at_the_end_is_not_heard_by_itself(live, hearer, monkeypatch, breaks):
     """Given a cough and no words before it, a real model invents some."""
+    hearer.breaks_after = lambda word: breaks
     hear, invented = hearer.words_after, [Heard(" Bye.", [0], 5, 5.3, 1, 0, 0)]
     monkeypatch.setattr(hearer, "words_after", lambda window, final: hear(window, final) or invented * (not final))
     samples = np.concatenate([beeps(range(5)), noise(0.3, 0.04), silence(0.5)])
@@ -103,6 +106,18 @@ def test_no_word_is_lost_whenever_the_machine_falls_behind(live, hearer, most_wo
 
 def test_a_machine_that_is_behind_takes_long_steps(live):
     assert len(in_step(live, beeps(range(200)), 200)) <= 10
+
+
+def test_a_hearing_takes_all_that_has_come_and_fits():
+    read = threading.Event()
+
+    def blocks():
+        yield from np.array_split(silence(40), 9)
+        read.set()
+
+    waiting = backlog.Backlog(blocks())
+    assert read.wait(60)
+    assert [len(waiting.take(RATE, 30 * RATE)[0]) / RATE for _ in range(2)] == [30, 10]
 
 
 @pytest.mark.parametrize("most_words", [None, 7])
@@ -268,6 +283,12 @@ class TestWhisper:
         assert [0 < len(each.split()) <= 2 for each in greetings] == [True, True, True, False]
         assert not greetings[-1]
         assert set(SAID.split()[1:]).isdisjoint(" ".join(greetings).split())  # as a word doubled at a cut would be
+
+    @pytest.mark.large
+    def test_no_word_is_made_of_the_noise_at_the_end(self, test_data):
+        samples = decoded(test_data / "speech/fleurs/fleurs-en-001.ogg")
+        with build_pipeline("auto-speech-recognition", "openai/whisper-base", device="cpu", precision="int8") as pipe:
+            assert self.listen(pipe, samples, 30, multilingual=True)[-1]["text"].endswith("of a sentence.")
 
     def test_a_change_of_language_is_followed_or_warned_of(self, pipe, test_data):
         samples = np.concatenate([speech(), decoded(test_data / "speech/fleurs/fleurs-de-001.ogg")])

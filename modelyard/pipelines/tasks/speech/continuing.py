@@ -50,10 +50,12 @@ class WhisperHearer(Hearer):
         words: list[Heard] = Job(self._writer.model.engine, hear, [window]).finish()
         return _before_omission(words, final, window) if behind else words
 
-    def can_continue(self, final: Sequence[Heard]) -> bool:
-        """The text needs room to grow. And a sentence that may be in another language is heard by itself."""
-        crowded = sum(len(word.tokens) for word in final) > self._writer.model.max_positions // 3
-        return not crowded and not (self._options.multilingual and final[-1].ends_sentence)
+    def has_room(self, final: Sequence[Heard]) -> bool:
+        return sum(len(word.tokens) for word in final) <= int(self._writer.model.max_positions) // 3
+
+    def breaks_after(self, word: Heard) -> bool:
+        """The next sentence may be in another language."""
+        return self._options.multilingual and word.ends_sentence
 
     def keep(self, words: Sequence[Heard]) -> None:
         if words[-1].language != self.language:

@@ -45,9 +45,13 @@ class Hearer:
         """The words that follow `final`, with which the window begins."""
         raise NotImplementedError
 
-    def can_continue(self, final: Sequence[Heard]) -> bool:
-        """Whether these words may stay in the window."""
+    def has_room(self, final: Sequence[Heard]) -> bool:
+        """Whether more words can follow these in one window."""
         return True
+
+    def breaks_after(self, word: Heard) -> bool:
+        """Whether the speech that follows is better heard by itself."""
+        return False
 
     def keep(self, words: Sequence[Heard]) -> None:
         """Learn that these are final."""
@@ -110,7 +114,7 @@ class Live:
             self._start_afresh()
         elif self._final and self._reached - self._window.start > self._hearer.context:
             self._cut(self._best_cut())
-        if self._final and not self._hearer.can_continue(self._final):
+        if self._final and (self._hearer.breaks_after(self._final[-1]) or not self._hearer.has_room(self._final)):
             self._start_afresh()
         if len(self._window.samples) > self._hearer.size - STEP * RATE:  # whatever was heard, there must be room
             self._start_afresh()
@@ -118,17 +122,18 @@ class Live:
 
     def _finish(self) -> None:
         """Nothing more will come. A model may stop before the speech does, and then the rest is heard again."""
-        self._pending = []
+        self._pending, much_remains = [], True
         while True:
             start, reached = self._window.start, self._reached
             self._settle(self._hear())
             if not self._final or not self._speech_follows(CLICK):
                 break
-            if self._speech_follows(FEW_WORDS):
+            much_remains &= self._speech_follows(FEW_WORDS)  # after a cut, the same noise may stand out more
+            if much_remains:
                 self._start_afresh()
             else:  # a last word, or a cough, of which alone a model would make words
                 self._cut(self._best_cut())
-                if self._reached == reached or not self._hearer.can_continue(self._final):
+                if self._reached == reached or not self._hearer.has_room(self._final):
                     break
             if (self._window.start, self._reached) == (start, reached):
                 break
