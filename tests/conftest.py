@@ -29,7 +29,7 @@ def _same_examples_in_any_order():
     from hypothesis.internal.conjecture import providers
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(providers, "_get_local_constants", lambda: providers._local_constants)
+        patch.setattr(providers, "_get_local_constants", providers.Constants)
         yield
 
 

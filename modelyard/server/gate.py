@@ -46,10 +46,7 @@ class Gate:
             pass
         finally:
             visit.end()
-            seconds = time.perf_counter() - start
-            if client.status == 429:
-                await _lull(scope)
-            self._record(scope, client, seconds)
+            self._record(scope, client, time.perf_counter() - start)
             VISIT.reset(outer)
 
     async def _answer_or_refuse(self, scope: Scope, client: "_Client") -> None:
@@ -73,7 +70,8 @@ class Gate:
             return
         client.visit.reserve(1)
         await client.read_body()
-        await _lull(scope)
+        if rush := scope.get(RUSH):
+            await rush.lull()
         await client.while_present(self._app(scope, client.receive, client.send))
 
     def _record(self, scope: Scope, client: "_Client", seconds: float) -> None:
@@ -93,11 +91,6 @@ class Gate:
         }
         level = logging.DEBUG if route in QUIET_ROUTES and status == 200 else logging.INFO
         _log.log(level, "%s %s %s", scope["method"], route, status, extra={"fields": fields})
-
-
-async def _lull(scope: Scope) -> None:
-    if rush := scope.get(RUSH):
-        await rush.lull()
 
 
 class _Client:

@@ -1,4 +1,4 @@
-"""Puts off the work that can wait while new connections pour in, so that each of them soon learns if it has a place."""
+"""Puts off the admitted requests while connections pour in, so that each of those soon learns if it has a place."""
 
 import asyncio
 import time
@@ -7,7 +7,8 @@ from collections import deque
 RUSH = "modelyard.rush"
 """Its key in a request's scope. Other ASGI servers have none."""
 
-MOST_SECONDS = 1  # after which work goes on beside the connections, however long they keep coming
+MOST_SECONDS = 1  # a rush that lasts longer is a flood, and the models must not stand idle for that
+FLOOD_SECONDS = 4  # in which nothing is then put off, so a flood holds them up for a fifth of the time at most
 
 
 class Rush:
@@ -16,25 +17,28 @@ class Rush:
     def __init__(self) -> None:
         self._connected = False  # since the last turn
         self._joined = 0  # the line, since the last turn
-        self._line: deque[tuple[float, asyncio.Event]] = deque()
+        self._line: deque[asyncio.Event] = deque()
+        self._flood_until = 0.0
 
     def note_connection(self) -> None:
         self._connected = True
 
     async def lull(self) -> None:
-        if not (self._connected or self._line):
-            return
         if not self._line:
-            asyncio.get_running_loop().call_soon(self._turn)
-        self._line.append((time.monotonic() + MOST_SECONDS, called := asyncio.Event()))
+            if not self._connected or (now := time.monotonic()) < self._flood_until:
+                return
+            asyncio.get_running_loop().call_soon(self._turn, now + MOST_SECONDS)
+        self._line.append(called := asyncio.Event())
         self._joined += 1
         await called.wait()
 
-    def _turn(self) -> None:
-        """The line shrinks by one in a turn. All of it at once would keep the next connection waiting."""
-        if not self._connected or self._line[0][0] < time.monotonic():
-            for _ in range(min(self._joined + 1, len(self._line))):
-                self._line.popleft()[1].set()
+    def _turn(self, deadline: float) -> None:
+        """In a lull the line shrinks by one a turn. All of it at once would keep the next connection waiting."""
+        count = 0 if self._connected else min(self._joined + 1, len(self._line))
+        if (now := time.monotonic()) > deadline:
+            count, self._flood_until = len(self._line), now + FLOOD_SECONDS
+        for _ in range(count):
+            self._line.popleft().set()
         self._connected, self._joined = False, 0
         if self._line:
-            asyncio.get_running_loop().call_soon(self._turn)
+            asyncio.get_running_loop().call_soon(self._turn, deadline)

@@ -89,7 +89,7 @@ def test_hooks_share_a_few_threads_and_a_client_that_left_gets_none():
 
 
 def test_an_idle_worker_takes_the_next_call_and_a_busy_one_holds_up_none():
-    crew, released = Crew(2, linger=3), threading.Event()
+    crew, released = Crew(2, linger=2 * PATIENCE), threading.Event()
 
     def thread(wait=lambda: None):
         wait()
@@ -98,16 +98,15 @@ def test_an_idle_worker_takes_the_next_call_and_a_busy_one_holds_up_none():
     async def main():
         first = await only(crew.run(thread()))
         eventually(lambda: crew._idle)
-        held = asyncio.create_task(only(crew.run(thread(released.wait))))
-        other = await asyncio.wait_for(only(crew.run(thread())), PATIENCE)
+        crew._linger = 0  # from its next wait on
+        held = asyncio.create_task(only(crew.run(thread(lambda: released.wait(PATIENCE)))))
+        await asyncio.sleep(0)
+        eventually(lambda: not crew._runnable)
+        other = await only(crew.run(thread()))
         released.set()
-        return first, await held, other
+        assert await held is first is not other
 
-    first, *later = asyncio.run(main())
-    assert first in later
-    for each in later:
-        each.join(PATIENCE)
-        assert not each.is_alive()
+    asyncio.run(main())
 
 
 def test_a_queue_s_worth_may_wait_for_the_models_and_a_client_that_left_gives_up_its_place():

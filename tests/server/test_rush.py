@@ -2,11 +2,9 @@
 
 import asyncio
 
-import pytest
-
 from modelyard import Pipeline
 from modelyard.server import rush
-from tests.server.harness import Hold, eventually, refusal, serving
+from tests.server.harness import eventually, refusal, serving
 
 
 def done_by_turn(turns):
@@ -40,13 +38,20 @@ def test_work_waits_for_the_end_of_a_rush_and_then_starts_one_at_a_time(monkeypa
     assert (history[22], history[-1], set(map(len, history))) == ([], list(range(20)), set(range(21)))
 
 
-@pytest.mark.parametrize("connects", [True, False])
-def test_the_line_cannot_grow_for_ever(monkeypatch, connects):
-    monkeypatch.setattr(rush, "MOST_SECONDS", -1 if connects else 600)
-    assert len(done_by_turn([(True, 5)] + [(connects, 5)] * 99)[-1]) >= 500 - 15
+def test_the_line_keeps_up_with_open_connections(monkeypatch):
+    monkeypatch.setattr(rush, "MOST_SECONDS", 600)
+    assert len(done_by_turn([(True, 5)] + [(False, 5)] * 99)[-1]) >= 500 - 15
 
 
-def test_a_refusal_is_answered_at_once_and_its_record_and_the_admitted_wait(monkeypatch):
+def test_a_flood_does_not_keep_putting_work_off(monkeypatch):
+    """Even if it lets up now and then."""
+    monkeypatch.setattr(rush, "MOST_SECONDS", -1)
+    monkeypatch.setattr(rush, "FLOOD_SECONDS", 600)
+    counts = list(map(len, done_by_turn(([(True, 5)] * 9 + [(False, 5)]) * 5)))
+    assert (counts[0], counts[5:]) == (0, list(range(30, 255, 5)))
+
+
+def test_the_admitted_keep_their_places_through_a_rush_while_the_rest_are_refused(monkeypatch):
     held = []
 
     async def lull(self):
@@ -54,17 +59,11 @@ def test_a_refusal_is_answered_at_once_and_its_record_and_the_admitted_wait(monk
         await over.wait()
 
     monkeypatch.setattr(rush.Rush, "lull", lull)
-    pipe = Pipeline()
-    with serving(pipe, queue=1) as running, Hold(pipe, "forward") as hold:
-        with running.connect("pipelines/Pipeline", {"input": 1}) as admitted:
-            eventually(lambda: held)
-            refused = [running.post("pipelines/Pipeline", input=2) for _ in range(2)]
-            assert all(refusal(each, 429)["code"] == "queue_full" and each.headers["retry-after"] for each in refused)
-            assert len({each.headers["x-request-id"] for each in refused}) == 2
-            eventually(lambda: len(held) == 3)
-            assert (hold.seen, running.metric("requests_total", status="429")) == ([], 0)
-            hold.released.set()
-            for loop, over in held:
-                loop.call_soon_threadsafe(over.set)
-            assert admitted.recv(12) == b"HTTP/1.1 200"
-        eventually(lambda: running.metric("requests_total", status="429") == 2)
+    with serving(Pipeline(), queue=1) as running, running.connect("pipelines/Pipeline", {"input": 1}) as admitted:
+        eventually(lambda: held)
+        refused = [running.post("pipelines/Pipeline", input=2) for _ in range(2)]
+        assert all(refusal(each, 429)["code"] == "queue_full" and each.headers["retry-after"] for each in refused)
+        assert len({each.headers["x-request-id"] for each in refused}) == 2
+        [(loop, over)] = held
+        loop.call_soon_threadsafe(over.set)
+        assert admitted.recv(12) == b"HTTP/1.1 200"
