@@ -76,6 +76,7 @@ def test_the_server_takes_bytes_and_never_a_path(classify, embed, photos):
         assert "max_pixels" in refusal(raised)["message"]
 
 
+@pytest.mark.large
 def test_ray_reads_a_column_of_bytes(embed, monkeypatch):
     from modelyard.integrations.ray import map_pipeline, start_local
     from modelyard.integrations.ray.cluster import import_ray

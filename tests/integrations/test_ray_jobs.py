@@ -181,6 +181,7 @@ class TestOnTwoNodes:
         [row] = map_pipeline(dataset, config, input_column="feeds").take_all()
         assert (row["result"], row["error"]) == ({"y": [[0.25, 9.0]], "m": [-7]}, None)
 
+    @pytest.mark.large
     def test_a_row_that_kills_every_worker_is_recorded(self, witness):
         dataset = ray.data.from_items([{"text": text} for text in ("a", "crash", "b")], override_num_blocks=1)
         rows = map_pipeline(dataset, witness, input_column="text").take_all()

@@ -153,7 +153,10 @@ def real():
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("layout", ["gpt2", "gpt3 in one file", "gpt3 in three shards"])
+@pytest.mark.parametrize(
+    "layout",
+    ["gpt2", *(pytest.param(f"gpt3 in {files}", marks=pytest.mark.large) for files in ("one file", "three shards"))],
+)
 def test_gpt2_s_weights_give_transformers_tokens_on_one_rank_and_on_two(real, tmp_path, monkeypatch, layout):
     model, tokenizer, expected = real
     source = GPT2

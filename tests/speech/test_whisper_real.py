@@ -66,6 +66,7 @@ def test_greedy_tokens_are_transformers(pipe, reference, timestamps):
     assert tokens_of(result) == text_tokens(pipe, reference(speech(), language="en", return_timestamps=timestamps))
 
 
+@pytest.mark.large
 def test_whisper_small_gives_transformers_tokens_and_times_its_words(one_torch_thread):
     name, clip = "openai/whisper-small", speech()[: int(1.9 * RATE)]
     with build_pipeline("auto-speech-recognition", name, device="cpu", threads=1, temperature=0) as small:
