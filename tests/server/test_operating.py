@@ -84,6 +84,7 @@ def test_a_request_keeps_its_own_id_if_that_is_plain(server, log):
     assert all(id_for(given).startswith("req_") for given in ("a b=c", "a" * 200, ""))
     raw = server.openai.completions.with_raw_response.create(model=WRITER, prompt="fox")
     assert raw.parse()._request_id == entry_of(log, raw)["request_id"]
+    assert raw.parse()._request_id.startswith("req_")
 
 
 def test_a_value_cannot_forge_a_line_of_text():
